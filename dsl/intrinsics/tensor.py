@@ -16,7 +16,7 @@ from triplane.dsl.control import branch
 from triplane.dsl.errors import CompileError
 from triplane.dsl.facts import lowest_bit
 from triplane.dsl.intrinsics.math import cdiv, clamp, extreme
-from triplane.dsl.ir import Buffer, Const
+from triplane.dsl.ir import Buffer, Const, Var
 from triplane.dsl.types import DType, boolean, index
 from triplane.dsl.values import Value, bitcast, coerce, comptime, convert, count_of, emit, hint, is_runtime, typed
 from triplane.dsl.vectors import arange, checked_length, full
@@ -47,6 +47,17 @@ def is_unit(stride: Any) -> bool:
 
 def is_multiple(value: Any, factor: int) -> bool:
     return typed(value).atom.multiple % factor == 0
+
+
+def _split_sum(total: Value, factor: int) -> tuple[Any, Any]:
+    """The terms of a sum that are multiples of `factor`, and the others."""
+    if is_multiple(total, factor):
+        return total, 0
+    op = total.atom.definition if isinstance(total.atom, Var) else None
+    if op is None or op.kind is not ops.ADD:
+        return 0, total
+    (a_whole, a_rest), (b_whole, b_rest) = (_split_sum(Value(term), factor) for term in op.args)
+    return a_whole + b_whole, a_rest + b_rest
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -140,7 +151,12 @@ class Tensor(Generic[T_co]):
     def address(self, step: Any = 0) -> Value:
         """The offset in the buffer, `step` elements on."""
         with addressing():
-            return typed(self.buffer.physical(typed(self.offset + step)))
+            offset = typed(self.offset + step)
+            if not self.buffer.swizzle:
+                return offset
+            # Whole patterns pass through a swizzle. Without them, what is left is often the same on each turn of a loop.
+            whole, rest = _split_sum(offset, 8 * self.buffer.swizzle // self.buffer.dtype.itemsize)
+            return typed(whole + self.buffer.physical(typed(rest)))
 
     def guard(self, *, forgiving: bool = False) -> Value:
         """The mask for an access to this element. Unless it is `forgiving`, a false one is a fault."""
