@@ -48,6 +48,36 @@ def test_shared_memory(mask, too_weak, enough):
     assert (out == np.arange(64) ^ mask).all()
 
 
+def test_the_fix_orders_all_threads_though_a_pair_in_one_plane_is_named():
+    @tp.kernel
+    def total(out: Ints, between: tp.Comptime):
+        tile, t = tp.shared(tp.i32, tp.group_size.x), tp.local_id.x
+        tile[t] = 1
+        between()
+        out[t] = tile[0]
+
+    out, pair = zeros(64), [(0, 0), (1, 0)]
+    assert_fault(lambda: total[1, 64](out, nothing), r"Fix: put tp\.barrier\(\) between", threads=pair)
+    assert_fault(lambda: total[1, 64](out, tp.plane.sync), SHARED)
+    total[1, 64](out, tp.barrier)
+    assert_fault(lambda: total[1, 32](out, nothing), r"Fix: put tp\.plane\.sync\(\) between", threads=pair)
+    total[1, 32](out, tp.plane.sync)
+
+
+def test_the_fix_says_where_no_barrier_can_help():
+    @tp.kernel
+    def last_wins(out: Ints):
+        out[0] = tp.i32(tp.global_id.x)
+
+    @tp.kernel
+    def neighbours(x: Ints, out: Ints):
+        x[tp.global_id.x] = 1
+        out[tp.global_id.x] = x[tp.global_id.x + 1]
+
+    assert_fault(lambda: last_wins[1, 64](zeros(1)), "Fix: give each thread its own elements")
+    assert_fault(lambda: neighbours[2, 64](zeros(129), zeros(128)), "does not order .* different groups")
+
+
 def test_a_fence_or_a_shuffle_is_no_barrier():
     @tp.func
     def shuffle():

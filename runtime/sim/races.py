@@ -122,6 +122,22 @@ def _account(launch: Launch, stamp: int) -> str:
     return f"{launch.name(stamp if starter is None else starter)} {engine}{_VERBS[mode]} '{buffer.name}'\n{op.where}"
 
 
+def _fix_within_a_group(launch: Launch, earlier: Event, later: Event, *, in_one_plane: bool) -> str:
+    """Planes run one after another, so a pair in one plane is found first even where other planes race too."""
+    assert later.buffer is not None
+    has_one_plane = launch.plan.kernel.threads <= ops.PLANE
+    wait = "tp.plane.sync()" if has_one_plane else "tp.barrier()"
+    if earlier.op is later.op:
+        fix = f"give each thread its own elements, use atomics, or if they are in two turns of a loop, add {wait}"
+    else:
+        fix = f"put {wait} between them, or use atomics"
+    if in_one_plane and not has_one_plane:
+        fix += "\ntp.plane.sync() is enough only where no two planes share an element."
+    if later.buffer.space == "global" and launch.grid != (1, 1, 1):
+        fix += f"\n{wait} does not order the threads of different groups."
+    return fix
+
+
 def _race(launch: Launch, earlier: int, later: int) -> KernelFault:
     events, apart = [_event(launch, stamp) for stamp in (earlier, later)], (earlier ^ later) & AGENT_MASK & ~KIND_MASK
     assert events[1].buffer is not None
@@ -133,6 +149,6 @@ def _race(launch: Launch, earlier: int, later: int) -> KernelFault:
     elif apart >> GROUP_SHIFT:
         fix = "give each group its own elements, use atomics, or pass an atomic flag with tp.fence() on both sides"
     else:
-        fix = f"put {'tp.barrier()' if apart >= ops.PLANE else 'tp.plane.sync()'} between them, or use atomics"
+        fix = _fix_within_a_group(launch, *events, in_one_plane=apart < ops.PLANE)
     accounts = "\n".join(_account(launch, stamp) for stamp in (earlier, later))
     return KernelFault(f"a data race on {space} memory: nothing orders these two accesses\n{accounts}\nFix: {fix}")
