@@ -18,7 +18,7 @@ import numpy as np
 
 from triplane.dsl import builder, ops, types
 from triplane.dsl.errors import CompileError
-from triplane.dsl.frontend.builtins import REPLACEMENTS
+from triplane.dsl.frontend.builtins import REPLACEMENTS, Span
 from triplane.dsl.frontend.choice import choose
 from triplane.dsl.frontend.printing import Message, formatted, joined
 from triplane.dsl.frontend.slots import Items, Slot, holds_runtime, is_record
@@ -47,7 +47,7 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
     ast.Eq: lambda a, b: _equal(a, b),
-    ast.NotEq: lambda a, b: negated(_equal(a, b)) if isinstance(a, tuple | Items) else a != b,
+    ast.NotEq: lambda a, b: _unequal(a, b),
     ast.In: lambda a, b: _contains(b, a),
     ast.NotIn: lambda a, b: negated(_contains(b, a)),
 }
@@ -110,10 +110,23 @@ def negated(value: Any) -> Any:
     return Value(builder.current().emit(ops.NOT, test.atom)) if isinstance(test, Value) else not test
 
 
+def _are_like_sequences(a: Any, b: Any) -> bool:
+    return any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, Items | list, Span | range))
+
+
+def _are_never_equal(a: Any, b: Any) -> bool:
+    """A run-time value, and something that is no number."""
+    return Value in (type(a), type(b)) and is_number(a) != is_number(b)
+
+
 def _equal(a: Any, b: Any) -> Any:
-    if any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, Items | list)):
+    if _are_like_sequences(a, b):
         return len(a) == len(b) and REPLACEMENTS[all](list(map(_equal, a, b)))
-    return a == b if is_number(a) == is_number(b) else False
+    return False if _are_never_equal(a, b) else a == b
+
+
+def _unequal(a: Any, b: Any) -> Any:
+    return negated(_equal(a, b)) if _are_like_sequences(a, b) or _are_never_equal(a, b) else a != b
 
 
 def _contains(items: Any, item: Any) -> Any:
@@ -228,10 +241,12 @@ class Evaluator:
         return Items(self._elements(node.elts))
 
     def _Dict(self, node: ast.Dict) -> dict[Any, Any]:
-        return {
-            comptime(key and self.evaluate(key), "a key"): self.evaluate(value)
-            for key, value in zip(node.keys, node.values, strict=True)
-        }
+        entries: dict[Any, Any] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            entries |= (
+                {comptime(self.evaluate(key), "a key"): self.evaluate(value)} if key else {**self.evaluate(value)}
+            )
+        return entries
 
     def _JoinedStr(self, node: ast.JoinedStr) -> str | Message:
         return joined([self.evaluate(part) for part in node.values])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -186,8 +187,24 @@ def built_ins(n):
     )
 
 
+ONE_AND_TWO = [1, 2]
+
+
+@tp.func
+def equalities(n):
+    pairs = (ONE_AND_TWO, [n, 2]), ([1, n], ONE_AND_TWO), (Fraction(2, 2), 1), (range(3), range(3)), (n, None)
+    return sum(int(a == b) + 2 * int(a != b) << 2 * at for at, (a, b) in enumerate(pairs))
+
+
+@tp.func
+def dicts(n):
+    first = {"a": n, "b": 1}
+    both = {"a": 5, **first, "b": 2}
+    return both["a"] * both["b"] + len(both)
+
+
 def test_records_lists_lambdas_and_built_ins(device):
-    assert_like_python(records, lists, lambdas, built_ins)
+    assert_like_python(records, lists, lambdas, built_ins, equalities, dicts)
 
 
 @tp.func
