@@ -6,6 +6,7 @@ A Python number is a literal: it has no type until it meets a partner.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -138,6 +139,14 @@ def comptime(value: Any, what: str = "this value") -> Any:
             "use a tp.Comptime parameter or a constant",
         )
     return float(value.atom.value) if value.dtype.is_float else value.atom.value
+
+
+def at_least(least: int, value: Any, what: str) -> int:
+    """`value` as a Python integer, which must not be below `least`."""
+    number = operator.index(comptime(value, what))
+    if number < least:
+        raise CompileError(f"{what} cannot be {number}", f"use {least} or more")
+    return number
 
 
 def literal(number: float, dtype: DType) -> Value:

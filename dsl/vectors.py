@@ -22,6 +22,7 @@ from triplane.dsl.values import (
     comptime,
     convert,
     count_of,
+    describe,
     emit,
     is_runtime,
     typed,
@@ -38,6 +39,12 @@ def checked_length(count: Any) -> int:
     return length
 
 
+def check_places(value: Any, places: int, fix: str) -> None:
+    """A scalar may go to any number of places, and a vector to one for each element."""
+    if count_of(value) not in (0, places):
+        raise CompileError(f"{len(value)} values cannot go to {places or 1} places", fix)
+
+
 def arange(count: int) -> Value:
     """The vector 0, 1, ... count - 1. As a subscript, it gathers or scatters."""
     length = checked_length(count)
@@ -48,13 +55,16 @@ def arange(count: int) -> Value:
 
 def full(count: int, value: Any) -> Value:
     """A vector of `count` copies of `value`."""
+    if count_of(value):
+        raise CompileError(f"a vector is filled with a scalar, not a {describe(value)}", "join vectors with tp.vector")
     return emit(ops.COPY, typed(value), count=checked_length(count))
 
 
 def vector(parts: Iterable[Any]) -> Value:
     """One vector of the given scalars and vectors, in order."""
-    unified = unify(*parts)
-    return emit(ops.PACK, *unified, count=checked_length(sum(part.atom.count or 1 for part in unified)))
+    listed = list(parts)
+    length = checked_length(sum(count_of(part) or 1 for part in listed))
+    return emit(ops.PACK, *unify(*listed), count=length)
 
 
 def _position(x: Value, position: Any) -> tuple[Value, Value]:
@@ -80,6 +90,7 @@ def replaced(x: Value, position: Any, new: Any) -> Value:
     """`x` after `x[position] = new`."""
     if isinstance(position, slice):
         chosen = range(len(x))[position]
+        check_places(new, len(chosen), "assign as many values as the slice holds")
         for source, target in enumerate(chosen):
             x = replaced(x, target, new[source] if count_of(new) else new)
         return x

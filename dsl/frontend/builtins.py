@@ -16,7 +16,7 @@ from triplane.dsl.frontend.printing import print_
 from triplane.dsl.frontend.slots import Items
 from triplane.dsl.intrinsics.math import extreme, rint
 from triplane.dsl.intrinsics.tensor import Tensor
-from triplane.dsl.values import Value, comptime, convert, truth
+from triplane.dsl.values import Value, at_least, comptime, convert, truth
 
 
 @dataclass(eq=False)
@@ -60,11 +60,11 @@ def unroll(*bounds: Any, by: int = 0) -> Iterable[Any]:
         if len(bounds) == 1 and isinstance(bounds[0], Iterable) and not isinstance(bounds[0], Value)
         else _span(*bounds)
     )
-    if not comptime(by, "by"):
+    if not (times := at_least(0, by, "by")):
         return iter(items)
     if not isinstance(items, Span):
         raise CompileError("only a range can be unrolled in part", "drop by=")
-    return Span(items.start, items.stop, items.step, comptime(by))
+    return Span(items.start, items.stop, items.step, times)
 
 
 def _conversion(python: Callable[..., Any], dtype: types.DType) -> Callable[..., Any]:

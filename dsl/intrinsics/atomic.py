@@ -7,12 +7,17 @@ from typing import Any
 from triplane.dsl import ops
 from triplane.dsl.errors import CompileError
 from triplane.dsl.intrinsics.tensor import Tensor
-from triplane.dsl.values import coerce, count_of, describe, emit
+from triplane.dsl.values import Value, coerce, count_of, describe, emit
+
+
+def _operand(x: Tensor[Any], value: Any) -> Value:
+    if not isinstance(x, Tensor):
+        raise CompileError(f"an atomic takes a tensor, not {describe(x)}", "write tp.atomic.add(x, index, value)")
+    return coerce(value, x.dtype, f"'{x.buffer.name}'")
 
 
 def _update(name: str, x: Tensor[Any], index: Any, *values: Any) -> Any:
-    if not isinstance(x, Tensor):
-        raise CompileError(f"an atomic takes a tensor, not {describe(x)}", "write tp.atomic.add(x, index, value)")
+    operands = [_operand(x, value) for value in values]
     kind, element = ops.ATOMICS[name], x.element(index)
     if x.buffer.space == "local":
         raise CompileError("no other thread sees a local array", "use plain arithmetic")
@@ -21,7 +26,6 @@ def _update(name: str, x: Tensor[Any], index: Any, *values: Any) -> Any:
     address = element.address()
     if count_of(address) or any(map(count_of, values)):
         raise CompileError("an atomic updates one element", "loop over the vector")
-    operands = (coerce(value, x.dtype, f"'{x.buffer.name}'") for value in values)
     return emit(kind, address, element.guard(), *operands, buffer=x.buffer)
 
 
@@ -30,7 +34,7 @@ def add(x: Tensor[Any], index: Any, value: Any) -> Any:
 
 
 def sub(x: Tensor[Any], index: Any, value: Any) -> Any:
-    return _update("add", x, index, -coerce(value, x.dtype, f"'{x.buffer.name}'"))
+    return _update("add", x, index, -_operand(x, value))
 
 
 def min(x: Tensor[Any], index: Any, value: Any) -> Any:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from triplane.dsl import builder, ir, ops
 from triplane.dsl.errors import CompileError, UnmetRequirement
 from triplane.dsl.ir import Const, Var
 from triplane.dsl.types import index
-from triplane.dsl.values import Value, coerce, comptime, truth
+from triplane.dsl.values import Value, at_least, coerce, truth
 
 
 def three_axes(extents: Any) -> tuple[Any, Any, Any]:
@@ -34,10 +33,11 @@ def dispatch(groups: Any, threads: Any, *, cluster: int = 1, resident: int = 0) 
     `resident` asks the compiler to leave registers for that many groups on each processor.
     """
     kernel = _declaring()
-    x, y, z = (operator.index(comptime(extent, "the group size")) for extent in three_axes(threads))
+    x, y, z = (at_least(1, extent, "the group size") for extent in three_axes(threads))
     if kernel.group_size not in (None, (x, y, z)):
         raise UnmetRequirement(f"{kernel.name} declares groups of {(x, y, z)} threads, not {kernel.group_size}")
-    kernel.group_size, kernel.cluster, kernel.resident_groups = (x, y, z), comptime(cluster), comptime(resident)
+    kernel.group_size = x, y, z
+    kernel.cluster, kernel.resident_groups = at_least(1, cluster, "cluster"), at_least(0, resident, "resident")
     columns, rows, layers = (coerce(extent, index, "a grid").atom for extent in three_axes(groups))
     kernel.grid = columns, rows, layers
 

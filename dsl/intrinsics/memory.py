@@ -12,7 +12,7 @@ from triplane.dsl.errors import CompileError
 from triplane.dsl.intrinsics.tensor import Tensor
 from triplane.dsl.ir import Buffer, Space
 from triplane.dsl.types import DType
-from triplane.dsl.values import comptime, convert, emit, typed
+from triplane.dsl.values import at_least, comptime, convert, emit, typed
 
 MAX_LOCAL_BYTES = 16 * 1024
 
@@ -76,4 +76,4 @@ def fence() -> None:
 
 def uniform(value: Any, threads: int = ops.GROUP) -> Any:
     """`value`, which the author says is the same in each run of `threads` threads: by default, in the whole group."""
-    return emit(ops.UNIFORM, typed(value), threads=comptime(threads, "threads"))
+    return emit(ops.UNIFORM, typed(value), threads=at_least(1, threads, "threads"))

@@ -27,6 +27,8 @@ def _width(width: Any) -> int:
 def _moved(kind: OpDef, x: Value, source: Value) -> Any:
     """Moves a value of any type, as 32-bit words."""
     dtype = x.dtype
+    if count_of(source):
+        raise CompileError("a shuffle has one source lane", "pass a scalar")
     if count_of(x):
         return each(x, lambda element: _moved(kind, element, source))
     if dtype in ops.LANE_TYPES:
@@ -47,8 +49,6 @@ def _moved(kind: OpDef, x: Value, source: Value) -> Any:
 def shuffle(value: Any, source: Any, width: int = PLANE) -> Any:
     """The value of lane `source` in this part of the plane, or the lane's own if there is no such lane."""
     lanes = _width(width)
-    if count_of(source):
-        raise CompileError("a shuffle has one source lane", "pass a scalar")
     return _moved(
         ops.SHUFFLE, typed(value), where(within(source, lanes), lane() // lanes * lanes + as_index(source), lane())
     )

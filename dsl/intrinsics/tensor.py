@@ -19,7 +19,7 @@ from triplane.dsl.intrinsics.math import cdiv, clamp, extreme
 from triplane.dsl.ir import Buffer, Const
 from triplane.dsl.types import DType, boolean, index
 from triplane.dsl.values import Value, bitcast, coerce, comptime, convert, count_of, emit, hint, is_runtime, typed
-from triplane.dsl.vectors import arange, checked_length, full
+from triplane.dsl.vectors import arange, check_places, checked_length, full
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -187,6 +187,7 @@ class Tensor(Generic[T_co]):
         if not length or any(map(count_of, subscripts)):
             self.element(subscripts)._write(stored, forgiving)
             return
+        check_places(stored, length, "drop count=")
         stored = full(length, stored) if not count_of(stored) else stored
         run = _Run(self, subscripts, length, forgiving=forgiving)
 
@@ -215,10 +216,7 @@ class Tensor(Generic[T_co]):
 
     def _write(self, value: Value, forgiving: bool) -> None:
         address = self.address()
-        if count_of(value) not in (0, count_of(address)):
-            raise CompileError(
-                f"{len(value)} values cannot go to {count_of(address) or 1} places", "use x.store(..., value=vector)"
-            )
+        check_places(value, count_of(address), "use x.store(..., value=vector)")
         mask, stored = self.guard(forgiving=forgiving), convert(value, self.buffer.dtype)
         builder.current().perform(ops.STORE, address.atom, mask.atom, stored.atom, buffer=self.buffer)
 

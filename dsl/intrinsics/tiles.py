@@ -11,7 +11,7 @@ from triplane.dsl.control import branch, counted
 from triplane.dsl.errors import CompileError
 from triplane.dsl.intrinsics.position import thread, thread_count
 from triplane.dsl.intrinsics.tensor import Tensor, inside, is_multiple, is_unit
-from triplane.dsl.values import Value, comptime, convert, describe, hint, typed
+from triplane.dsl.values import Value, at_least, comptime, convert, describe, hint, typed
 
 
 def fixed_shape(tile: Any) -> tuple[int, ...]:
@@ -83,7 +83,7 @@ def commit_copies() -> None:
 
 def await_copies(pending: int = 0) -> None:
     """Waits until at most `pending` of this thread's batches are still in flight."""
-    builder.current().perform(tile_ops.AWAIT_COPIES, pending=comptime(pending, "pending"))
+    builder.current().perform(tile_ops.AWAIT_COPIES, pending=at_least(0, pending, "pending"))
 
 
 def prefetch(run: Tensor[Any]) -> None:

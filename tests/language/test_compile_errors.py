@@ -165,6 +165,27 @@ def test_runaway_kernels_meet_a_limit(body, limit):
     assert limit in refusal(body, **helpers()).message
 
 
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("tp.full(8, tp.arange(4))", "filled with a scalar"),
+        ("tp.vector([])", "1 to 256 elements, not 0"),
+        ("v = tp.arange(4)\nv[:2] = tp.arange(4)", "4 values cannot go to 2 places"),
+        ("x.store(0, value=x.load(0, count=4), count=8)", "4 values cannot go to 8 places"),
+        ("tp.plane.shuffle(x[0], tp.arange(4))", "one source lane"),
+        ("tp.plane.shuffle_xor(x[0], tp.arange(4))", "one source lane"),
+        ("tp.atomic.sub(x[0], 0, 1)", "an atomic takes a tensor"),
+        ("tp.dispatch(1, 0)", "the group size cannot be 0"),
+        ("tp.dispatch(1, 128, cluster=0)", "cluster cannot be 0"),
+        ("tp.await_copies(-1)", "pending cannot be -1"),
+        ("tp.uniform(x[0], 0)", "threads cannot be 0"),
+        ("tp.unroll(4, by=-1)", "by cannot be -1"),
+    ],
+)
+def test_wrong_lengths_and_counts_are_refused(body, message):
+    assert message in refusal(body).message
+
+
 def test_a_traceback_has_none_of_the_compilers_frames():
     with pytest.raises(tp.CompileError) as caught:
         source_of("x[0] = failing()", **helpers())
