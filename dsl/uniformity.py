@@ -150,7 +150,8 @@ class Uniformity:
         if kind is ops.THREAD:
             return 1, GROUP
         if kind is ops.UNIFORM:
-            return max(span, op.attrs["threads"]), 1
+            run = op.attrs["threads"]  # Runs of 48 straddle planes, so only each 16 are sure to agree.
+            return max(span, GROUP if run >= self._threads else lowest_bit(run)), 1
         if kind is ops.BALLOT or kind in ops.PLANE_REDUCTIONS.values():
             return max(span, op.attrs.get("width", ops.PLANE)), 1
         if kind is ops.SHUFFLE:

@@ -15,6 +15,8 @@ BY_PLANE += ["if tp.plane.broadcast(x[t], 3) > 0:", "for i in range(tp.plane_id)
 BY_LANE = ["if t % 2:", "if t < 48:", "if t <= 32:", "if t + 1 < 64:", "if x[t] > 0:", "if t // 16 == 0:"]
 BY_LANE += ["for i in range(t):", "for i in range(t, x.shape[0], 32):", "if tp.plane.max(x[t], width=16) > 0:"]
 BY_LANE += ["if tp.atomic.add(n, (0, 0), 1):", "if tp.plane.elect():", "if tp.plane.shuffle_xor(x[t], 1):"]
+BY_PLANE += ["if tp.uniform(n[t, 0], 96):"]
+BY_LANE += ["if tp.uniform(n[t, 0], 48):"]
 
 
 def under(head, line):
