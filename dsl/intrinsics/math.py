@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from triplane.dsl import numerics, ops, types
+from triplane.dsl import builder, numerics, ops, types
 from triplane.dsl.arithmetic import apply, floating
 from triplane.dsl.errors import CompileError
 from triplane.dsl.ops import OpDef
-from triplane.dsl.values import Value, common_type, convert, emit, is_literal, is_number, typed
+from triplane.dsl.values import Value, common_type, comptime, convert, emit, is_literal, is_number, typed
 
 
 def _float_function(kind: OpDef) -> Callable[..., Any]:
@@ -64,9 +64,9 @@ def clamp(value: Any, low: Any, high: Any) -> Any:
 
 
 def cdiv(a: Any, b: Any) -> Any:
-    """`a / b` rounded up. It also works on plain integers outside kernels."""
-    if is_literal(a) and is_literal(b):
-        return -(-a // b)
+    """`a / b` rounded up. It also works on Python and NumPy integers outside kernels."""
+    if (is_literal(a) and is_literal(b)) or not builder.is_active():
+        return -(-comptime(a) // comptime(b))
     dtype = common_type(a, b)
     if not dtype.is_integer:
         raise CompileError(f"cdiv works on integers, not {dtype}", "use tp.ceil(a / b)")

@@ -93,3 +93,7 @@ def test_a_literal_has_its_partners_precision(dtype, device):
 def test_known_signs_cost_nothing():
     assert "floor_divide" not in source_of("n[0, 0] = tp.i32(tp.global_id.x // 3 + x.shape[0] % 7)")
     assert "floor_divide" in source_of("n[0, 0] //= 3")
+
+
+def test_cdiv_takes_numpy_integers_outside_a_kernel():
+    assert (tp.cdiv(np.prod((5, 5)), 4), tp.cdiv(np.uint32(25), np.uint8(4))) == (7, 7)
