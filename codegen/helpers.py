@@ -6,6 +6,7 @@ import itertools
 import string
 import textwrap
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 from triplane.codegen.dialects.table import Dialect, Helper, Ptx
 from triplane.codegen.names import Names
@@ -16,18 +17,26 @@ from triplane.dsl.types import DType
 INDENT = "    "
 
 
+def _calls(site: Site) -> list[object]:
+    return [place.node for place in site.where.chain()] if site.where else []
+
+
 class Helpers:
     def __init__(self, dialect: Dialect, names: Names, print_function: Callable[[ir.Function, str], str]) -> None:
         self.dialect, self._names, self._print_function = dialect, names, print_function
         self._named: dict[Hashable, str] = {}
         self.typedefs: list[str] = []
         self.definitions: list[str] = []
-        self.sites: dict[int, tuple[int, Site]] = {}
+        self.sites: dict[Hashable, tuple[int, Site]] = {}
 
     def site_number(self, site: Site) -> int:
         """What a failed check writes to the kernel's `faults` word. Copies of one source line share a number."""
-        key = hash((id(site.where and site.where.node), site.message))
-        return self.sites.setdefault(key, (len(self.sites) + 1, site))[0]
+        key = site.where and site.where.node, site.message
+        number, first = self.sites.setdefault(key, (len(self.sites) + 1, site))
+        if first.where and first.where.caller and _calls(first) != _calls(site):
+            # The number cannot tell which of the calls failed, so the error names none.
+            self.sites[key] = number, replace(first, where=replace(first.where, caller=None))
+        return number
 
     def alias(self, dtype: DType) -> str:
         """A type through which other types' memory may be read. Bytes and built-in vectors are such types already."""

@@ -152,6 +152,22 @@ def test_an_index_out_of_range_reads_zero_writes_nothing_and_raises(device):
             assert (x == 1).all() and out[0] == (case in (1, 3))
 
 
+@tp.func
+def element(x, at):
+    return x[at]
+
+
+def test_a_fault_in_a_helper_never_names_a_call_that_was_sound(device):
+    @tp.kernel
+    def twice(x: tp.Tensor[tp.i32]):
+        x[0] = element(x, 1)
+        x[1] = element(x, 99)
+
+    with pytest.raises(IndexError, match=r"return x\[at\]") as caught:
+        twice[1, 1](np.zeros(2, np.int32))
+    assert "element(x, 1)" not in str(caught.value)
+
+
 @tp.kernel(checked=False)
 def asserting(x: tp.Tensor[tp.i32], out: tp.Tensor[tp.i32], waits: tp.Comptime[bool]):
     t = tp.local_id.x
