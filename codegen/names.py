@@ -24,6 +24,19 @@ _RESERVED = re.compile(
     r"(u?(char|short|int|long|longlong)|half|float|double|bool|bfloat)(\d+(x\d+)?)?"
     r"|\w+_t|\w+_alias|(cl|as|atomic|CLK)_\w*[^_]|[A-Z][A-Z0-9_]{2,}"
 )
+# An entry point keeps its name, so it cannot have that of a function which OpenCL or CUDA declares by itself.
+_BUILT_IN = frozenset(
+    """
+    abs abs_diff acos acosh acospi add_sat all any asin asinh asinpi atan atan2 atanh atanpi barrier bitselect cbrt ceil
+    clamp clock clz copysign cos cosh cospi cross ctz degrees distance dot erf erfc erfcinv erfcx erfinv exp exp10 exp2
+    expm1 fabs fast_distance fast_length fast_normalize fdim floor fma fmax fmin fmod fract free frexp hadd hypot ilogb
+    isequal isfinite isgreater isinf isless isnan isnormal j0 j1 jn ldexp length lgamma log log10 log1p log2 logb lrint
+    lround mad mad24 mad_hi mad_sat malloc max maxmag mem_fence memcpy memset min minmag mix modf mul24 mul_hi nan
+    nearbyint nextafter norm norm3d norm4d normalize normcdf normcdfinv popcount pow pown powr prefetch radians rcbrt
+    remainder remquo rhadd rint rnorm rootn rotate round rsqrt scalbn select shuffle shuffle2 sign signbit sin sincos
+    sinh sinpi smoothstep sqrt step sub_sat tan tanh tanpi tgamma trunc upsample y0 y1 yn
+    """.split()
+)
 
 
 def identifier(name: str) -> str:
@@ -35,6 +48,10 @@ def identifier(name: str) -> str:
 
 def is_reserved(name: str) -> bool:
     return name in _KEYWORDS or _RESERVED.fullmatch(name) is not None
+
+
+def is_reserved_for_entries(name: str) -> bool:
+    return is_reserved(name) or not _BUILT_IN.isdisjoint((name, name.removesuffix("f")))
 
 
 class Names:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from triplane.dsl import types
-from triplane.dsl.intrinsics.matrix import OPERAND_FAMILIES
+from triplane.dsl.intrinsics.matrix import can_multiply
 
 Language = Literal["cuda", "metal", "opencl"]
 
@@ -30,7 +30,7 @@ class Target:
 
     def matrix_shapes(self, a: Any, b: Any) -> tuple[tuple[int, int, int], ...]:
         """The (m, n, k) of each instruction with which a plane multiplies these types. `tp.Mma` works without one."""
-        if not any(a in family and b in family for family in OPERAND_FAMILIES):
+        if not can_multiply(a, b):
             return ()
         if self.opaque_matrices:
             return ((8, 8, 8),) if a.bits == 16 else ()

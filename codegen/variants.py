@@ -20,7 +20,7 @@ from typing import Any
 import lark
 
 from triplane.codegen import targets
-from triplane.codegen.names import identifier, is_reserved
+from triplane.codegen.names import identifier, is_reserved_for_entries
 from triplane.codegen.targets import Target
 from triplane.dsl import types
 from triplane.dsl.frontend.trace import Specialisation
@@ -37,20 +37,6 @@ _CONSTANTS |= {dtype.name: dtype for dtype in types.ELEMENTS}
 _IMAGE_IN_A_BUFFER = TensorSpec(types.f16, 4, 3, 8, even_rows=True)
 _TERMINALS = {"NAME": "a name", "MODULE": "a module", "NUMBER": "a number", "STRING": "a string"}
 _TERMINALS |= {"_FROM": "'from'", "_FOR": "'for'", "$END": "the end of the file"}
-
-# An entry point keeps its name, so it cannot have that of a function which OpenCL or CUDA declares by itself.
-_BUILT_IN = frozenset(
-    """
-    abs abs_diff acos acosh acospi add_sat all any asin asinh asinpi atan atan2 atanh atanpi barrier bitselect cbrt ceil
-    clamp clock clz copysign cos cosh cospi cross ctz degrees distance dot erf erfc erfcinv erfcx erfinv exp exp10 exp2
-    expm1 fabs fast_distance fast_length fast_normalize fdim floor fma fmax fmin fmod fract free frexp hadd hypot ilogb
-    isequal isfinite isgreater isinf isless isnan isnormal j0 j1 jn ldexp length lgamma log log10 log1p log2 logb lrint
-    lround mad mad24 mad_hi mad_sat malloc max maxmag mem_fence memcpy memset min minmag mix modf mul24 mul_hi nan
-    nearbyint nextafter norm norm3d norm4d normalize normcdf normcdfinv popcount pow pown powr prefetch radians rcbrt
-    remainder remquo rhadd rint rnorm rootn rotate round rsqrt scalbn select shuffle shuffle2 sign signbit sin sincos
-    sinh sinpi smoothstep sqrt step sub_sat tan tanh tanpi tgamma trunc upsample y0 y1 yn
-    """.split()
-)
 
 
 class VariantsError(ValueError):
@@ -175,7 +161,7 @@ class _Reader:
                 if bits not in (32, 64) or not all(type(n) is int and n > 0 for n in (bits, *(group or ()))):
                     raise ValueError("threads must be positive integers, and index_bits 32 or 64")
             entry = identifier("_".join((name, *words, *[target.name] * (target.name != target.language))))
-            if is_reserved(entry) or {entry, entry.removesuffix("f")} & _BUILT_IN:
+            if is_reserved_for_entries(entry):
                 raise VariantsError(f"{self._place(name)}: CUDA, Metal or OpenCL keeps the name {entry} for itself")
             yield Variant(entry, definition, Specialisation(tuple(specs), group, bits), target, self._place(node))
 

@@ -187,6 +187,10 @@ class Kernel:
         assert self.group_size is not None
         return self.group_size[0] * self.group_size[1] * self.group_size[2]
 
+    def join_prologue(self) -> None:
+        """Once no more ops will be hoisted."""
+        self.body, self.prologue = self.prologue + self.body, []
+
 
 def blocks(statement: Statement) -> tuple[Block, ...]:
     if isinstance(statement, Op | Jump):
@@ -214,6 +218,16 @@ def walk(block: Block) -> Iterator[Statement]:
 
 def walk_ops(block: Block) -> list[Op]:
     return [statement for statement in walk(block) if isinstance(statement, Op)]
+
+
+def walk_with_functions(block: Block) -> list[Statement]:
+    """The statements of `block`, and then those of each function that is called, once."""
+    statements, seen = list(walk(block)), set()
+    for statement in statements:
+        if isinstance(statement, Op) and (function := statement.attrs.get("function")) and function not in seen:
+            seen.add(function)
+            statements += walk(function.body)
+    return statements
 
 
 def width(op: Op) -> int:

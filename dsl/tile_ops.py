@@ -45,17 +45,8 @@ PROXY_FENCE = _op("proxy_fence", "", "Shows this thread's shared stores to the c
 
 HOPPER = (
     *(INIT_BARRIER, ARRIVE, ARRIVE_REMOTE, AWAIT_PHASE, LOAD_TILE, STORE_TILE, AWAIT_STORES, PREFETCH_MAP),
-    *(
-        START_PRODUCT,
-        AWAIT_PRODUCT,
-        NAMED_BARRIER,
-        CLUSTER_BARRIER,
-        SET_REGISTERS,
-        PROXY_FENCE,
-        STORE_MATRICES,
-        PREFETCH,
-        SEND,
-    ),
+    *(START_PRODUCT, AWAIT_PRODUCT, NAMED_BARRIER, CLUSTER_BARRIER, SET_REGISTERS, PROXY_FENCE),
+    *(STORE_MATRICES, PREFETCH, SEND),
 )
 
 FILL_OPAQUE = _op("fill_opaque", "* -> U", "An 8×8 matrix of one value.", Effect.EXCHANGES, PLANE)

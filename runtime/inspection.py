@@ -27,7 +27,7 @@ class Inspection:
     def ir(self) -> str:
         """Before any op is replaced by the target's fallback."""
         kernel = self._traced().kernel
-        kernel.body, kernel.prologue = kernel.prologue + kernel.body, []
+        kernel.join_prologue()
         prune(kernel.body)
         return as_text(kernel)
 

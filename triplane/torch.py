@@ -15,6 +15,7 @@ from torch import Tensor
 import triplane as tp
 from triplane import kernels
 from triplane.kernels import checks
+from triplane.kernels.scaling import DEFAULT_EPS
 
 E4M3 = torch.float8_e4m3fn
 BLOCK = (128, 128)
@@ -100,9 +101,9 @@ def _block_results(x: Tensor, shape: Sequence[Any], block: Sequence[int], dtype:
 
 def _row_results(x: Tensor, group: int, dtype: torch.dtype, column_major: bool) -> tuple[Tensor, Tensor]:
     codes, scales = _block_results(x, x.shape, (*[1] * (x.ndim - 1), group), dtype)
-    return codes, scales.new_empty((scales.shape[1], 4 * _cdiv(x.shape[0], 4))).T[
-        : x.shape[0]
-    ] if column_major else scales
+    if column_major:
+        scales = scales.new_empty((scales.shape[1], 4 * _cdiv(x.shape[0], 4))).T[: x.shape[0]]
+    return codes, scales
 
 
 @_library_op
@@ -110,7 +111,7 @@ def quantize_rows(
     x: Tensor,
     group: int = 128,
     dtype: torch.dtype = E4M3,
-    eps: float = 1e-4,
+    eps: float = DEFAULT_EPS,
     power_of_two: bool = False,
     column_major_scales: bool = False,
 ) -> tuple[Tensor, Tensor]:
@@ -211,7 +212,7 @@ def rms_norm_quantize(
     residual: Tensor | None = None,
     group: int = 128,
     dtype: torch.dtype = E4M3,
-    eps: float = 1e-4,
+    eps: float = DEFAULT_EPS,
     power_of_two: bool = False,
     column_major_scales: bool = False,
 ) -> list[Tensor]:
@@ -225,7 +226,7 @@ def silu_mul_quantize(
     up: Tensor,
     group: int = 128,
     dtype: torch.dtype = E4M3,
-    eps: float = 1e-4,
+    eps: float = DEFAULT_EPS,
     power_of_two: bool = False,
     column_major_scales: bool = False,
 ) -> tuple[Tensor, Tensor]:

@@ -276,7 +276,7 @@ class Interpreter(Evaluator):
         return None
 
     def _unrolled(self, node: ast.For, items: Iterable[Any]) -> Exit:
-        if is_number(items) and not getattr(items, "atom", typed(0).atom).count:
+        if is_number(items) and not count_of(items):
             raise CompileError(f"a {describe(items)} cannot be looped over", "use range(value)")
         outer, self._unrolled_at = self._unrolled_at, self._nesting
         ending = None

@@ -15,11 +15,15 @@ from triplane.dsl.types import Comptime, DType, bf16, e4m3, e5m2, f16, f32, i8, 
 from triplane.dsl.values import Value, bitcast, coerce, comptime, convert, count_of, describe, emit, typed
 from triplane.dsl.vectors import arange, full, vector
 
-OPERAND_FAMILIES = ((f16,), (bf16,), (e4m3, e5m2), (i8, u8))
+_OPERAND_FAMILIES = ((f16,), (bf16,), (e4m3, e5m2), (i8, u8))
+
+
+def can_multiply(a: Any, b: Any) -> bool:
+    return any(a in family and b in family for family in _OPERAND_FAMILIES)
 
 
 def sum_type(a: Any, b: Any) -> DType:
-    if not any(a in family and b in family for family in OPERAND_FAMILIES):
+    if not can_multiply(a, b):
         raise CompileError(
             f"matrices of {a} and {b} cannot be multiplied",
             "use two of f16, two of bf16, two FP8 types or two of 8-bit integers",

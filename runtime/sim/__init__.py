@@ -40,7 +40,7 @@ class _Simulation(Executable):
         self.kernel = kernel = traced.kernel
         verify(kernel)
         self.formulas, self.written = Formulas(kernel), written_parameters(kernel)
-        kernel.body, kernel.prologue = kernel.prologue + kernel.body, []
+        kernel.join_prologue()
         prune(kernel.body)
         lay_out_shared(kernel, traced.target)
         self._plan = Plan(kernel, self.written)

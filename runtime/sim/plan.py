@@ -41,12 +41,7 @@ def _steering(loop: ir.Loop) -> Steering:
 class Plan:
     def __init__(self, kernel: ir.Kernel, written: frozenset[str]) -> None:
         self.kernel, self.written = kernel, written
-        statements, functions = list(ir.walk(kernel.body)), set()
-        for statement in statements:
-            if isinstance(statement, ir.Op) and statement.kind is ops.INVOKE:
-                if (function := statement.attrs["function"]) not in functions:
-                    functions.add(function)
-                    statements += ir.walk(function.body)
+        statements = ir.walk_with_functions(kernel.body)
         self.constants = {atom for each in statements for atom in ir.operands(each) if isinstance(atom, ir.Const)}
         self.steering = {loop: _steering(loop) for loop in statements if isinstance(loop, ir.Loop)}
         self.has_polled_memory = any(steering.buffers for steering in self.steering.values())

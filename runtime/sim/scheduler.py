@@ -35,8 +35,6 @@ class _Task:
 def simulate(plan: Plan, grid: Grid, arguments: Mapping[str, Any]) -> None:
     if prod(grid) > clocks.MAX_GROUPS:
         raise ValueError(f"the simulator runs at most {clocks.MAX_GROUPS} groups, not {prod(grid)}")
-    if grid[0] % plan.kernel.cluster:
-        raise ValueError(f"{grid[0]} groups along x do not make whole clusters of {plan.kernel.cluster}")
     launch = Launch(plan, grid, arguments)
     try:
         with np.errstate(all="ignore"):

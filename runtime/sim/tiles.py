@@ -19,8 +19,8 @@ from triplane.runtime.sim.races import finish_copy
 
 
 @functools.cache
-def places(layout: Layout, first_thread: int = 0) -> tuple[Lanes, Lanes]:
-    rows, cols = layout.position(LANE[0] + first_thread, np.arange(layout.count)[None])
+def places(layout: Layout) -> tuple[Lanes, Lanes]:
+    rows, cols = layout.position(LANE[0], np.arange(layout.count)[None])
     return np.broadcast_to(rows, (ops.PLANE, layout.count)), np.broadcast_to(cols, (ops.PLANE, layout.count))
 
 
