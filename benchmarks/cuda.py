@@ -31,6 +31,10 @@ class Method:
         return self.arrange(*inputs) if self.arrange else inputs
 
 
+def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(shape, dtype=dtype, device="cuda")
+
+
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous().view(torch.uint8)
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 import triplane as tp
-from benchmarks.cuda import CudaCase, Inputs, Method
+from benchmarks.cuda import CudaCase, Inputs, Method, normal
 from benchmarks.harness import Case
-from benchmarks.library import angles, compiled_call, in_f64, normal
+from benchmarks.library import angles, compiled_call, in_f64
 from benchmarks.matmul import weights
 from benchmarks.peers import torch_library, torch_quantize
 from benchmarks.peers.torch_library import NORM_EPS

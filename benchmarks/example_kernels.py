@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.cuda import Call, CudaCase, Inputs, Method
+from benchmarks.cuda import Call, CudaCase, Inputs, Method, normal
 from benchmarks.harness import Case
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -17,8 +17,8 @@ from prefix_sum import prefix_sum
 from softmax import softmax
 
 
-def normal(count: int, shape: tuple[int, ...], dtype: torch.dtype) -> Inputs:
-    return tuple(torch.randn(shape, dtype=dtype, device="cuda") for _ in range(count))
+def normals(count: int, shape: tuple[int, ...], dtype: torch.dtype) -> Inputs:
+    return tuple(normal(*shape, dtype=dtype) for _ in range(count))
 
 
 def integers(length: int, limit: int) -> Inputs:
@@ -37,7 +37,7 @@ def case(label: str, inputs: Callable[[], Inputs], ours: Call, peer: Call, toler
 
 def cases() -> Iterator[Case]:
     for rows, cols, dtype in ((32768, 1024, torch.float32), (8192, 8192, torch.float16), (512, 128256, torch.float32)):
-        inputs = partial(normal, 1, (rows, cols), dtype)
+        inputs = partial(normals, 1, (rows, cols), dtype)
         yield case(f"softmax {rows}×{cols} {dtype}", inputs, softmax, partial(torch.softmax, dim=1), 1e-3)
     for bins in (256, 4096):  # torch.bincount waits for the device, so a graph cannot hold it
         ours, peer = partial(histogram, bins=bins), partial(torch.histc, bins=bins, min=0, max=bins)
@@ -46,7 +46,7 @@ def cases() -> Iterator[Case]:
         peer = partial(torch.cumsum, dim=0, dtype=torch.int32)
         yield case(f"prefix_sum {millions}M i32", partial(integers, millions << 20, 10), prefix_sum, peer)
     for dim, causal in ((64, False), (128, False), (128, True)):
-        inputs = partial(normal, 3, (4, 2048 // dim, 4096, dim), torch.float16)
+        inputs = partial(normals, 3, (4, 2048 // dim, 4096, dim), torch.float16)
         peer = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
         label = f"attention 4×{2048 // dim}×4096×{dim}{', causal' * causal}"
         yield case(label, inputs, partial(attention, causal=causal), peer, 2e-3)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.copy_speed import CudaCopyCase, OpenClCopyCase
-from benchmarks.cuda import Call, CudaCase, Inputs, Method
+from benchmarks.cuda import Call, CudaCase, Inputs, Method, normal
 from benchmarks.devices import opencl_device
 from benchmarks.harness import Case, as_tuple
 from benchmarks.peers import torch_library as plain
@@ -22,10 +22,6 @@ LATENT_HEADS, LATENT_ROPE, LATENT_NOPE = 128, 64, 512  # DeepSeek-V3's attention
 TRITON_TILINGS = ((512, 2), (1024, 4), (2048, 4))  # elements of one program, and its warps
 STEP_TOLERANCE = 1e-2  # where sums are rounded in another order, a few codes move by one step
 RESIDUAL_TOLERANCE = 3e-2  # torch.compile does not round the sum to bf16, which moves one code in twenty
-
-
-def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    return torch.randn(shape, dtype=dtype, device="cuda")
 
 
 def matrices(count: int, rows: int) -> Inputs:

@@ -9,7 +9,7 @@ import torch
 
 import triplane as tp
 from benchmarks.copy_speed import CudaCopyCase, OpenClCopyCase
-from benchmarks.cuda import CudaCase, Inputs, Method
+from benchmarks.cuda import CudaCase, Inputs, Method, normal
 from benchmarks.devices import opencl_device
 from benchmarks.harness import Case
 from benchmarks.peers import torch_quantize, triton_quantize
@@ -25,7 +25,7 @@ reference_blocks = partial(torch_quantize.quantize, torch_quantize.quantize_bloc
 
 
 def values(rows: int, cols: int, dtype: torch.dtype = torch.bfloat16) -> Inputs:
-    return (torch.randn(rows, cols, dtype=dtype, device="cuda"),)
+    return (normal(rows, cols, dtype=dtype),)
 
 
 def quantized_blocks(rows: int, cols: int) -> Inputs:

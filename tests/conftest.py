@@ -11,7 +11,7 @@ import pytest
 import metal
 import triplane as tp
 import triplane.runtime
-from support import require
+from support import require, require_module
 
 pytest.register_assert_rewrite("reference")
 sys.path.append(str(Path(__file__).parents[1]))  # for benchmarks/; last, so that it hides nothing that is installed
@@ -60,6 +60,11 @@ def opencl_device(request):
     """The same, on the OpenCL devices alone."""
     with tp.device(request.param) as selected:
         yield selected
+
+
+@pytest.fixture
+def torch():
+    return require_module("torch")
 
 
 @pytest.fixture

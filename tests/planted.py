@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import triplane as tp
@@ -19,4 +20,5 @@ def assert_fault(launch, heading, *lines, threads=()):
         assert f"thread {thread} of group ({group}, 0, 0)" in told, told
 
 
-on_sim = pytest.mark.parametrize("device", ["sim"], indirect=True)
+def zeros(*shape):
+    return np.zeros(shape, np.int32)

@@ -1,9 +1,11 @@
-"""What tests do when a tool is missing: a user's run skips and says why, and CI fails."""
+"""Where a test runs. If a tool is missing, a user's run skips and says why, and CI fails."""
 
 import importlib
 import os
 
 import pytest
+
+on_sim = pytest.mark.parametrize("device", ["sim"], indirect=True)
 
 
 def require(present, reason):
@@ -20,3 +22,8 @@ def require_module(name):
         return importlib.import_module(name)
     except ImportError as error:
         require(False, f"{name} cannot be imported: {error}")
+
+
+def skip_without_type(name, device):
+    if name == "f64" and not device.target.f64:
+        pytest.skip("the device has no f64")

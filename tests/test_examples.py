@@ -9,13 +9,8 @@ import histogram
 import prefix_sum
 import softmax
 import triplane as tp
-from support import require_module
-
-SIM = pytest.mark.parametrize("device", ["sim"], indirect=True)
-
-
-def normal(shape, dtype=np.float32):
-    return np.random.default_rng(0).standard_normal(shape).astype(dtype)
+from inputs import normal
+from support import on_sim, require_module
 
 
 def check_softmax(x, rtol):
@@ -37,7 +32,7 @@ def test_softmax_of_short_rows(device):
         check_softmax(normal((5, cols), np.float16), 1e-3)
 
 
-@SIM
+@on_sim
 def test_softmax_of_a_strided_view(device):
     check_softmax(normal((3000, 4), ml_dtypes.bfloat16).T, 1e-2)
 
@@ -49,7 +44,7 @@ def test_histogram_leaves_out_what_has_no_bin(device, dtype, bins):
     np.testing.assert_array_equal(histogram.histogram(x, bins), expected)
 
 
-@SIM
+@on_sim
 def test_histogram_with_several_tiles_a_group(device, monkeypatch):
     monkeypatch.setattr(histogram, "MOST_GROUPS", 2)
     x = np.arange(30_000, dtype=np.uint32) % 4
@@ -62,7 +57,7 @@ def test_prefix_sum_wraps_as_numpy_does(device):
         np.testing.assert_array_equal(prefix_sum.prefix_sum(x), np.cumsum(x, dtype=np.int32))
 
 
-@SIM
+@on_sim
 def test_prefix_sum_of_floats(device):
     x = normal(30_000)
     np.testing.assert_allclose(prefix_sum.prefix_sum(x), np.cumsum(x, dtype=np.float64), atol=1e-3)
@@ -95,14 +90,14 @@ def test_attention_keeps_its_sums_in_registers_on_an_h100(dim):
     assert flash_attention.attend.inspect("sm_90a", x, x, x, x, dim, True).spill_bytes < 32
 
 
-@SIM
+@on_sim
 def test_empty_inputs(device):
     nothing = np.zeros(0, np.int32)
     assert softmax.softmax(normal((0, 5))).shape == (0, 5) and softmax.softmax(normal((5, 0))).shape == (5, 0)
     assert histogram.histogram(nothing, 2).tolist() == [0, 0] and prefix_sum.prefix_sum(nothing).size == 0
 
 
-@SIM
+@on_sim
 def test_wrong_shapes_are_refused(device):
     x = normal((1, 2, 8, 64), np.float16)
     with pytest.raises(ValueError, match="v must have the shape of k"):

@@ -18,7 +18,7 @@ PACKAGES = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["
 
 # A module may import from its own layer and from those below it.
 LAYERS = [
-    ("triplane.torch", "triplane.cli", "triplane.__main__"),
+    ("triplane.torch", "triplane.cli"),
     ("triplane.kernels",),
     ("triplane",),
     ("triplane.runtime",),

@@ -14,11 +14,6 @@ X = np.random.default_rng(0).standard_normal((130, 384)).astype(BF16)
 TORCH_DEVICES = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-@pytest.fixture
-def torch():
-    return require_module("torch")
-
-
 def from_torch(*tensors):
     torch = require_module("torch")
     as_integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}

@@ -12,8 +12,8 @@ from triplane.kernels import qk_rope_quantize, rope_quantize
 POSITIONS = np.array([3, 0, 49, 7, 7], np.int32)
 
 
-def angle_cache(rows, dim, precision=np.float32):
-    angles = np.arange(rows)[:, None] * 10000.0 ** (-np.arange(0, dim, 2) / dim)
+def angle_cache(rows, dim, precision=np.float32, first=0):
+    angles = np.arange(first, first + rows)[:, None] * 10000.0 ** (-np.arange(0, dim, 2) / dim)
     return np.hstack([np.cos(angles), np.sin(angles)]).astype(precision)
 
 
@@ -41,8 +41,7 @@ def test_q_and_k(device):
 @pytest.fixture(scope="module")
 def long_cache():
     cache = np.zeros((131072, 64))
-    angles = 131071 * 10000.0 ** (-np.arange(0, 64, 2) / 64)
-    cache[:50], cache[-1] = angle_cache(50, 64, np.float64), np.hstack([np.cos(angles), np.sin(angles)])
+    cache[:50], cache[-1:] = angle_cache(50, 64, np.float64), angle_cache(1, 64, np.float64, first=131071)
     return cache
 
 

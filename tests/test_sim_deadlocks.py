@@ -4,16 +4,13 @@ import numpy as np
 import pytest
 
 import triplane as tp
-from planted import assert_fault, on_sim
+from planted import assert_fault, zeros
+from support import on_sim
 from triplane.runtime.sim import scheduler
 
 pytestmark = [on_sim, pytest.mark.usefixtures("device")]
 
 Ints = tp.Tensor[tp.i32]
-
-
-def zeros(*shape):
-    return np.zeros(shape, np.int32)
 
 
 def test_a_spin_that_nothing_ends():

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import triplane as tp
-from planted import assert_fault, on_sim
+from planted import assert_fault
+from support import on_sim
 
 pytestmark = [on_sim, pytest.mark.usefixtures("device")]
 

@@ -6,17 +6,14 @@ import numpy as np
 import pytest
 
 import triplane as tp
-from planted import assert_fault, on_sim
+from planted import assert_fault, zeros
+from support import on_sim
 from triplane.runtime.sim import plan
 
 pytestmark = [on_sim, pytest.mark.usefixtures("device")]
 
 Ints = tp.Tensor[tp.i32]
 SHARED, GLOBAL = "data race on shared memory", "data race on global memory"
-
-
-def zeros(*shape):
-    return np.zeros(shape, np.int32)
 
 
 @tp.func

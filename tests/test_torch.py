@@ -8,11 +8,6 @@ from triplane import kernels
 
 
 @pytest.fixture
-def torch():
-    return require_module("torch")
-
-
-@pytest.fixture
 def ops(torch):
     return require_module("triplane.torch")
 

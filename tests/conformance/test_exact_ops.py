@@ -7,6 +7,7 @@ from op_cases import cases, operands
 import meaning
 import triplane as tp
 from kernel_text import run_cell
+from support import skip_without_type
 
 VECTORS = [("f32", 4), ("f16", 8), ("e4m3", 16), ("e5m2", 3), ("i32", 4), ("u8", 4), ("bool", 4)]
 
@@ -35,8 +36,7 @@ def check(chosen, prologue, grid, inputs):
 
 
 def cases_for(name, device):
-    if name == "f64" and not device.target.f64:
-        pytest.skip("the device has no f64")
+    skip_without_type(name, device)
     return {text: values for text, values in cases(name).items() if device.target.f64 or "f64" not in text}
 
 

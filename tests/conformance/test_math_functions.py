@@ -7,6 +7,7 @@ import pytest
 
 import meaning
 import triplane as tp
+from support import skip_without_type
 
 FUNCTIONS = {
     **{name: getattr(np, name) for name in "exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh".split()},
@@ -43,8 +44,7 @@ def results(namespace, names, x, y, count=0):
 
 @pytest.mark.parametrize(("name", "count", "ulps"), [("f32", 0, 8), ("f32", 4, 8), ("f64", 0, 8), ("f16", 0, 1)])
 def test_accurate_functions(name, count, ulps, device):
-    if name == "f64" and not device.target.f64:
-        pytest.skip("the device has no f64")
+    skip_without_type(name, device)
     random = np.random.default_rng(0)
     special = [0.0, -0.0, 1, -1, 2, 60, -60, 1000, -1000, 1e-3, -1e-3, 1e-20, 0.999, np.inf, -np.inf, np.nan]
     x = np.concatenate([np.repeat(special, 16), random.uniform(-1, 1, 256), random.uniform(-6, 6, 512)])

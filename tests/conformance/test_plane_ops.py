@@ -5,6 +5,7 @@ import pytest
 
 import meaning
 import triplane as tp
+from support import skip_without_type
 
 THREADS = 64
 SHUFFLES = ("shuffle", "shuffle_xor", "shuffle_up", "shuffle_down")
@@ -52,8 +53,7 @@ def check(name, steps):
 
 @pytest.mark.parametrize("name", WIDTHS)
 def test_reductions_and_shuffles(name, device):
-    if name == "f64" and not device.target.f64:
-        pytest.skip("the device has no f64")
+    skip_without_type(name, device)
     names = ("sum", "min", "max", "shuffle", *(("broadcast", *SHUFFLES[1:]) if name in ("f32", "u32") else ()))
     scans = [("prefix_sum", WIDTHS[name][0]), ("exclusive_prefix_sum", 4)] * (name in ("f32", "i8"))
     check(name, [(op, width) for width in WIDTHS[name] for op in names] + scans)

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import manifest_host
+from meaning import bits_of
 from metal import lint
 from triplane.codegen.manifest import launch_fields
 from triplane.codegen.program import compile_program
@@ -112,7 +113,7 @@ class Library:
 
     def launch(self, manifest, grid, arguments):
         """Runs on host arrays, forwards and backwards, and gives the fault code. Both must leave the same bytes."""
-        outputs = [_as_bits(x) for x in arguments.values() if isinstance(x, np.ndarray) and x.flags.writeable]
+        outputs = [bits_of(x) for x in arguments.values() if isinstance(x, np.ndarray) and x.flags.writeable]
         if self._order_matters:
             return self._run(manifest, grid, arguments, reversed_order=False)
         before = [output.copy() for output in outputs]
@@ -149,10 +150,6 @@ class Library:
         if failure := _fibers().harness_run(entry, *tables, *shared, manifest["threads"], reversed_order):
             raise MetalError(failure.decode())
         return int(fault[0])
-
-
-def _as_bits(array):
-    return array.view(f"u{array.itemsize}")
 
 
 class MetalOnCpu(Device):
