@@ -20,6 +20,7 @@ from benchmarks.peers import gemm_libraries, triton_add, triton_quantize
 from benchmarks.quantize import reference_rows, values
 from triplane import kernels
 from triplane.kernels.quantize import quantize_rows_kernel
+from triplane.kernels.scaling import DEFAULT_EPS
 
 MUST = 2.0
 CALLS, ROUNDS = 200, 25  # too few calls to fill the driver's queue, so the host never waits for the GPU
@@ -113,7 +114,7 @@ def first_timer(launch_new: Callable[[torch.Tensor], Any]) -> Timer:
 
 def our_new_quantizer(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     codes, scales = tp.empty(x.shape, tp.e4m3, like=x), tp.empty((len(x), x.shape[1] // 128), tp.f32, like=x)
-    tp.Kernel(quantize_rows_kernel.definition)(x, codes, scales, 1e-4)
+    tp.Kernel(quantize_rows_kernel.definition)(x, codes, scales, DEFAULT_EPS)
     return codes, scales
 
 

@@ -47,13 +47,21 @@ class Formulas:
 
     def evaluate(self, arguments: Mapping[str, Any]) -> tuple[int, int, int] | None:
         """The declared grid, if the requirements hold."""
+        try:
+            self._require(arguments)
+            return eval(self._grid, _FUNCTIONS, arguments) if self._grid else None
+        except ZeroDivisionError:
+            raise UnmetRequirement(
+                f"{self.name}: with these arguments, its grid or a requirement divides by 0"
+            ) from None
+
+    def _require(self, arguments: Mapping[str, Any]) -> None:
         for test, (text, message) in zip(self._tests, self.requirements, strict=True):
             if not eval(test, _FUNCTIONS, arguments):
                 shapes = (
                     f"{name} has shape {tuple(x.shape)}" for name, x in arguments.items() if f"{name}.shape" in text
                 )
                 raise UnmetRequirement("; ".join((f"{self.name}: {message}", *shapes)))
-        return eval(self._grid, _FUNCTIONS, arguments) if self._grid else None
 
     def _tree(self, atom: Atom, where: Location | None) -> ast.expr:
         if isinstance(atom, Const):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from triplane.dsl import ir, ops, types
-from triplane.dsl.ir import Buffer, Var
+from triplane.dsl.ir import Var
 from triplane.dsl.tile_ops import TENSOR_MAP
 from triplane.dsl.types import DType
 
@@ -26,9 +26,9 @@ class Argument:
     tensor_map: ir.TensorMap | None = None
 
 
-def written_buffers(kernel: ir.Kernel) -> set[Buffer]:
-    writes = (op for op in ir.walk_ops(kernel.body) if op.kind.effect is ops.Effect.WRITES)
-    return {op.buffer for op in writes if "buffer" in op.attrs}
+def written_parameters(kernel: ir.Kernel) -> frozenset[str]:
+    writes = (op for op in ir.walk_ops(kernel.body) if op.kind.effect is ops.Effect.WRITES and "buffer" in op.attrs)
+    return frozenset(op.buffer.name for op in writes if op.buffer.space == "global")
 
 
 def arguments(kernel: ir.Kernel, *, separate_starts: bool) -> list[Argument]:

@@ -48,10 +48,6 @@ class Program:
     dependent_launch: bool
 
 
-def written_parameters(kernel: ir.Kernel) -> frozenset[str]:
-    return frozenset(buffer.name for buffer in interface.written_buffers(kernel) if buffer.space == "global")
-
-
 def lay_out_shared(kernel: ir.Kernel, target: Target) -> tuple[dict[ir.Buffer, int], int]:
     """Each shared array's byte offset, and their total, which must fit the device as the group size must."""
     if kernel.threads > target.max_threads:
@@ -84,7 +80,7 @@ def _template(language: str) -> jinja2.Template:
 def compile_program(b: Builder, *, entry: str = "", banner: str = "", line_markers: bool = False) -> Program:
     kernel, target = b.kernel, b.target
     dialect = dialect_for(target, kernel.index_bits)
-    formulas, written = Formulas(kernel), written_parameters(kernel)
+    formulas, written = Formulas(kernel), interface.written_parameters(kernel)
     b.checked = False  # The author's accesses have their checks by now, and the fallbacks need none.
     with b.active():
         prune(kernel.body)
@@ -93,7 +89,7 @@ def compile_program(b: Builder, *, entry: str = "", banner: str = "", line_marke
             mask_planes(kernel)
         lower(kernel.body, dialect)
         lower(kernel.prologue, dialect)
-    kernel.body, kernel.prologue = kernel.prologue + kernel.body, []
+    kernel.join_prologue()
     is_packed = target.cpu and pack_vectors(kernel.body)
     prune(kernel.body)
     every_op = ir.walk_ops(kernel.body)

@@ -20,6 +20,7 @@ def add_hopper_fences(kernel: ir.Kernel) -> None:
     engaged = {buffer for op in every_op if op.kind in _ENGINE_OPS for buffer in op.buffers}
     landings = {_LANDS_AT[op.kind] for op in every_op if op.kind in _LANDS_AT and op.buffer in engaged}
     fenced: dict[ir.Statement, frozenset[str]] = {}
+    at_jumps: list[set[str]] = [set()]  # For each enclosing loop, what is unfenced at a break or continue.
 
     def flow(block: Block, unfenced: frozenset[str]) -> frozenset[str]:
         """The spaces in which this thread may have stored to memory that an engine uses, since its last fence."""
@@ -27,10 +28,12 @@ def add_hopper_fences(kernel: ir.Kernel) -> None:
             if isinstance(statement, ir.If):
                 unfenced = flow(statement.then, unfenced) | flow(statement.otherwise, unfenced)
             elif isinstance(statement, ir.Loop | ir.For):
-                unfenced |= flow(statement.body, unfenced)
-                if any(isinstance(inner, ir.Jump) for inner in ir.walk(statement.body)):
-                    unfenced = unfenced.union(*map(written, ir.walk_ops(statement.body)))
+                at_jumps.append(set())
+                unfenced |= flow(statement.body, unfenced) | at_jumps[-1]
                 flow(statement.body, unfenced)
+                at_jumps.pop()
+            elif isinstance(statement, ir.Jump):
+                at_jumps[-1] |= unfenced
             elif isinstance(statement, ir.Op):
                 if unfenced and statement.kind in _HANDOVERS:
                     fenced[statement] = unfenced.union(fenced.get(statement, ()))

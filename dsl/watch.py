@@ -97,9 +97,10 @@ class Watch:
         for namespace, name, value in self._names.values():
             if namespace.get(name, _ABSENT) is not value:
                 return True
-        for read, saved in self._contents.values():  # noqa: SIM110  (a generator would slow every launch)
-            if fingerprint(read()) != saved:
-                return True
+        if self._contents:
+            for read, saved in self._contents.values():  # A generator would slow every launch.
+                if fingerprint(read()) != saved:
+                    return True
         return False
 
 

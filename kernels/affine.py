@@ -7,6 +7,7 @@ import triplane as tp
 from triplane.kernels import checks
 from triplane.kernels.checks import Fp8, WideFloat
 from triplane.kernels.chunks import STREAM_ELEMENTS, Chunks, elementwise_chunks
+from triplane.kernels.dense import untransposed
 from triplane.kernels.scaling import divide
 
 Byte = tp.u8 | tp.i8
@@ -129,7 +130,7 @@ def quantize_affine(x: Any, scale: Any, zero_point: Any, dtype: tp.DType = tp.u8
     checks.one_of("dtype", dtype, (tp.u8, tp.i8))
     arguments = _affine_arguments(scale, zero_point)
     out = checks.result(out, checks.shape_of("x", x), dtype, x)
-    quantize_affine_kernel(x, out, *arguments)
+    quantize_affine_kernel(untransposed(x), out, *arguments)
     return out
 
 
@@ -139,7 +140,7 @@ def dequantize_affine(codes: Any, scale: Any, zero_point: Any, dtype: tp.DType =
     checks.one_of("dtype", dtype, checks.WIDE_FLOATS)
     arguments = _affine_arguments(scale, zero_point)
     out = checks.result(out, checks.shape_of("codes", codes), dtype, codes)
-    dequantize_affine_kernel(codes, out, *arguments)
+    dequantize_affine_kernel(untransposed(codes), out, *arguments)
     return out
 
 
@@ -160,5 +161,5 @@ def quantize_scaled(x: Any, multiplier: float, dtype: tp.DType = tp.e4m3, *, out
     """The FP8 codes of `x * multiplier`. Large values and infinities saturate, and NaN stays NaN."""
     checks.one_of("dtype", dtype, checks.FP8)
     out = checks.result(out, checks.shape_of("x", x), dtype, x)
-    quantize_scaled_kernel(x, out, checks.finite("multiplier", multiplier))
+    quantize_scaled_kernel(untransposed(x), out, checks.finite("multiplier", multiplier))
     return out

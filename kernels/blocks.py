@@ -9,6 +9,7 @@ from triplane.kernels.scaling import each_magnitude_bits, encode, magnitude_bits
 
 THREADS = 256
 MAX_HELD = 64  # Elements that one thread keeps in registers between the two passes over a block.
+SCATTERED_RUN = 4  # Codes in rows of odd length go byte by byte, and short runs keep a plane's bytes in few sectors.
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,11 @@ class Tiling:
     threads: int
 
 
-def tiling_for(block: tuple[int, int], target: tp.Target) -> Tiling:
+def next_power_of_two(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def tiling_for(block: tuple[int, int], target: tp.Target, codes_alignment: int = 16) -> Tiling:
     rows, cols = block
     count = gcd(cols, 16)
     chunks = rows * cols // count
@@ -31,12 +36,14 @@ def tiling_for(block: tuple[int, int], target: tp.Target) -> Tiling:
     if target.cpu:
         team = 1
     elif chunks <= 2 * tp.PLANE:
-        team = min(1 << (chunks - 1).bit_length(), tp.PLANE)
+        team = min(next_power_of_two(chunks), tp.PLANE)
         if count == 16:  # Two half chunks a thread, so that each load of a team reads whole sectors.
-            count, chunks = 8, 2 * chunks
+            count = 8
     else:
         team = threads
-    return Tiling(rows, cols, count, team, tp.cdiv(chunks, team), threads)
+    if codes_alignment < SCATTERED_RUN and not target.cpu:
+        count = gcd(count, SCATTERED_RUN)
+    return Tiling(rows, cols, count, team, tp.cdiv(rows * cols // count, team), threads)
 
 
 @tp.func

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 import triplane as tp
 
@@ -28,7 +29,7 @@ def integer(name: str, value: Any, low: int = 1, high: int = MAX_SIDE) -> int:
 
 def finite(name: str, value: Any) -> float:
     """A number that f32 can hold."""
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real | bfloat16)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not abs(number := float(value)) <= _F32_MAX:
         raise ValueError(f"{name} must be finite in f32, not {value}")

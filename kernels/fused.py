@@ -5,17 +5,17 @@ from typing import Any
 
 import triplane as tp
 from triplane.kernels import checks
-from triplane.kernels.blocks import dispatch_teams
+from triplane.kernels.blocks import SCATTERED_RUN, dispatch_teams
 from triplane.kernels.checks import Fp8, WideFloat
+from triplane.kernels.dense import untransposed
 from triplane.kernels.groups import (
     MAX_GROUP,
     GroupLayout,
     GroupShare,
     dispatch_row_groups,
     group_layout,
-    require_row_groups,
 )
-from triplane.kernels.quantize import check_eps, row_group_results
+from triplane.kernels.quantize import checked_eps, require_row_groups, row_group_results
 from triplane.kernels.scaling import DEFAULT_EPS, F32
 
 NORM_RUN = 16  # So that most rows take one step of a launch group.
@@ -79,7 +79,7 @@ def rms_norm_quantize_kernel(
         if tensor is not None:
             tp.require(tensor.shape == x.shape, f"{name} must have the shape of x")
     require_row_groups(codes, scales, group)
-    layout = group_layout(group, tp.target, NORM_RUN)
+    layout = group_layout(group, tp.target, NORM_RUN if codes.alignment >= SCATTERED_RUN else SCATTERED_RUN)
     threads = _norm_threads(layout, tp.cdiv(width, group), tp.target)
     row = dispatch_teams(x.shape[:-1], threads, threads)
     if any(at >= extent for at, extent in zip(row, x.shape[:-1], strict=True)):
@@ -133,14 +133,13 @@ def rms_norm_quantize(
 
     With `residual`, x is first added to it, and the sum is a third result. `out` may name `residual` itself for that.
     """
-    check_eps(eps)
-    if not F32.smallest_normal <= norm_eps <= F32.max:
-        raise ValueError(f"norm_eps must be positive and finite, not {norm_eps}")
+    eps = checked_eps(eps)
+    norm_eps = checked_eps(norm_eps, "norm_eps", F32.smallest_normal)
     shape, group = checks.shape_of("x", x), checks.integer("group", group, high=MAX_GROUP)
     checks.shape_of("weight", weight, 1)
     outs = checks.parts(out, 2 if residual is None else 3)
     codes, scales = row_group_results(x, shape, group, dtype, column_major_scales, outs[:2])
-    arguments = x, weight, codes, scales, norm_eps, eps, int(shape[-1]), group, bool(power_of_two)
+    arguments = untransposed(x), weight, codes, scales, norm_eps, eps, int(shape[-1]), group, bool(power_of_two)
     if residual is None:
         rms_norm_quantize_kernel(*arguments)
         return codes, scales
@@ -188,8 +187,9 @@ def silu_mul_quantize(
     out: Any = None,
 ) -> tuple[Any, Any]:
     """`quantize_rows` of `gate * sigmoid(gate) * up`, which is never rounded below f32."""
-    check_eps(eps)
+    eps = checked_eps(eps)
     group = checks.integer("group", group, high=MAX_GROUP)
     codes, scales = row_group_results(gate, checks.shape_of("gate", gate), group, dtype, column_major_scales, out)
-    silu_mul_quantize_kernel(gate, up, codes, scales, eps, group, bool(power_of_two))
+    checks.shape_of("up", up)
+    silu_mul_quantize_kernel(untransposed(gate), untransposed(up), codes, scales, eps, group, bool(power_of_two))
     return codes, scales

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import triplane as tp
-from triplane.kernels.blocks import dispatch_teams, team_max
-from triplane.kernels.quantize import require_block_scales
+from triplane.kernels.blocks import dispatch_teams, next_power_of_two, team_max
+from triplane.kernels.quantize import require_row_groups
 from triplane.kernels.scaling import DEFAULT_EPS, F32, encode, group_scale, magnitude_bits
 
 GROUP_THREADS = 128
@@ -13,10 +13,6 @@ GROUP_RUN = 8  # Neighbouring elements that a thread holds, where the length of 
 CPU_RUN = 4  # A CPU's compiler widens each thread's code by the plane, and takes seconds over long runs.
 MAX_RUN = 256  # The longest vector.
 MAX_GROUP = 256 * MAX_RUN
-
-
-def _next_power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()
 
 
 @dataclass(frozen=True)
@@ -30,11 +26,11 @@ class GroupLayout:
 
 def group_layout(length: int, target: tp.Target, gpu_run: int = GROUP_RUN) -> GroupLayout:
     run = CPU_RUN if target.cpu else gpu_run
-    team = min(_next_power_of_two(tp.cdiv(length, run)), 1 << target.max_threads.bit_length() - 1)
+    team = min(next_power_of_two(tp.cdiv(length, run)), 1 << target.max_threads.bit_length() - 1)
     if tp.PLANE < team < GROUP_THREADS:
         team = tp.PLANE
     count = tp.cdiv(length, team)
-    return GroupLayout(length, team, min(_next_power_of_two(count), run * tp.cdiv(count, run)))
+    return GroupLayout(length, team, min(next_power_of_two(count), run * tp.cdiv(count, run)))
 
 
 @dataclass(frozen=True)
@@ -101,11 +97,6 @@ class GroupShare:
         scaled = values * min(factor / scale, F32.max)
         self.store(codes, (tp.rint(scaled) if codes.dtype is tp.i8 else scaled).astype(codes.dtype))
         self._store_scale(scales, scale)
-
-
-@tp.func
-def require_row_groups(codes: Any, scales: Any, group: int) -> None:
-    require_block_scales("scales", scales, codes.shape, (1,) * (codes.ndim - 1) + (group,))
 
 
 @tp.func

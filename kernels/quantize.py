@@ -7,7 +7,8 @@ import triplane as tp
 from triplane.kernels import checks
 from triplane.kernels.blocks import THREADS, Block, dispatch_teams, tiling_for
 from triplane.kernels.checks import Fp8, WideFloat
-from triplane.kernels.scaling import DEFAULT_EPS, F32, block_scale, group_scale, largest_code
+from triplane.kernels.dense import untransposed
+from triplane.kernels.scaling import DEFAULT_EPS, block_scale, group_scale, largest_code
 
 DEQUANTIZE_ROWS = 2  # For each thread, so that several loads are in flight.
 
@@ -16,6 +17,11 @@ DEQUANTIZE_ROWS = 2  # For each thread, so that several loads are in flight.
 def require_block_scales(name: str, scales: Any, shape: tuple[int, ...], block: tuple[int, ...]) -> None:
     blocks = tuple(tp.cdiv(extent, side) for extent, side in zip(shape, block, strict=True))
     tp.require(scales.shape == blocks, f"{name} must have one element for each {block} block")
+
+
+@tp.func
+def require_row_groups(codes: Any, scales: Any, group: int) -> None:
+    require_block_scales("scales", scales, codes.shape, (1,) * (codes.ndim - 1) + (group,))
 
 
 @tp.kernel(checked=False, aliasing=False)
@@ -28,8 +34,8 @@ def quantize_rows_kernel(
     power_of_two: tp.Comptime[bool] = False,
 ) -> None:
     tp.require(codes.shape == x.shape, "codes must have the shape of x")
-    require_block_scales("scales", scales, x.shape, (1,) * (x.ndim - 1) + (group,))
-    tiling = tiling_for((1, group), tp.target)
+    require_row_groups(x, scales, group)
+    tiling = tiling_for((1, group), tp.target, codes.alignment)
     # A product that follows can ask for its weights in the meantime.
     place = dispatch_teams(scales.shape, tiling.team, tiling.threads, releases_first=True)
     block = Block(x[place[:-1]][None], 0, place[-1] * group, tiling)
@@ -55,9 +61,10 @@ def row_group_results(
     return checks.result(codes, shape, dtype, x), checks.result(scales, (*shape[:-1], groups), tp.f32, x)
 
 
-def check_eps(eps: float) -> None:
-    if not 1e-35 <= eps <= F32.max:
-        raise ValueError(f"eps must be finite and at least 1e-35, not {eps}")
+def checked_eps(eps: Any, name: str = "eps", least: float = 1e-35) -> float:
+    if (number := checks.finite(name, eps)) < least:
+        raise ValueError(f"{name} must be at least {least:.2g}, not {eps}")
+    return number
 
 
 @tp.host_function
@@ -75,10 +82,10 @@ def quantize_rows(
 
     The scale is `max(largest magnitude, eps) / largest code`, or NaN for a group that holds one.
     """
-    check_eps(eps)
+    eps = checked_eps(eps)
     group = checks.integer("group", group)
     codes, scales = row_group_results(x, checks.shape_of("x", x), group, dtype, column_major_scales, out)
-    quantize_rows_kernel(x, codes, scales, eps, group, bool(power_of_two))
+    quantize_rows_kernel(untransposed(x), codes, scales, eps, group, bool(power_of_two))
     return codes, scales
 
 
@@ -93,7 +100,7 @@ def quantize_blocks_kernel(
 ) -> None:
     tp.require(codes.shape == x.shape, "codes must have the shape of x")
     require_block_scales("scales", scales, x.shape, block)
-    tiling = tiling_for(block, tp.target)
+    tiling = tiling_for(block, tp.target, codes.alignment)
     block_row, block_col = dispatch_teams(scales.shape, tiling.team, tiling.threads)
     share = Block(x, block_row * block[0], block_col * block[1], tiling)
     peak, held = share.peak()
@@ -163,5 +170,5 @@ def dequantize_blocks(
     checks.one_of("dtype", dtype, checks.WIDE_FLOATS)
     checks.shape_of("scales", scales, 2)
     out = checks.result(out, checks.shape_of("codes", codes, 2), dtype, codes)
-    dequantize_blocks_kernel(codes, scales, out, checks.pair("block", block))
+    dequantize_blocks_kernel(untransposed(codes), scales, out, checks.pair("block", block))
     return out

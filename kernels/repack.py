@@ -8,6 +8,7 @@ from triplane.kernels import checks
 from triplane.kernels.blocks import dispatch_teams, unravel
 from triplane.kernels.checks import WideFloat
 from triplane.kernels.chunks import elementwise_chunks
+from triplane.kernels.dense import untransposed
 
 TILE = 64  # Rows and columns that a launch group moves: 16 lines of 64 texels.
 RUN = 8
@@ -113,7 +114,7 @@ def _repack_columns(name: str, x: Any, out: Any, slices_deep: bool) -> Any:
     if out is None:
         extent = (rows, cols // 4, batch * heads) if slices_deep else (rows, batch * heads, cols // 4)
         out = tp.empty_image(extent, like=x)
-    repack_columns_kernel(x, out, slices_deep)
+    repack_columns_kernel(untransposed(x), out, slices_deep)
     return out
 
 
@@ -132,7 +133,7 @@ def repack_k(k: Any, *, out: Any = None) -> Any:
     batch, heads, rows, cols = checks.shape_of("k", k, 4)
     if out is None:
         out = tp.empty_image((cols, tp.cdiv(rows, 4), batch * heads), like=k)
-    repack_rows_kernel(k, out)
+    repack_rows_kernel(untransposed(k), out)
     return out
 
 
@@ -141,5 +142,5 @@ def repack_mask(mask: Any, *, out: Any = None) -> Any:
     """The mask as dense f16, with -inf padding its rows to a multiple of 4."""
     shape = checks.shape_of("mask", mask)
     out = checks.result(out, (*shape[:-1], 4 * tp.cdiv(shape[-1], 4)), tp.f16, mask)
-    repack_mask_kernel(mask, out)
+    repack_mask_kernel(untransposed(mask), out)
     return out

@@ -8,6 +8,7 @@ from triplane.kernels import checks
 from triplane.kernels.affine import scaled_codes
 from triplane.kernels.checks import Fp8, WideFloat
 from triplane.kernels.chunks import STREAM_THREADS, Chunks, elementwise_chunks
+from triplane.kernels.dense import untransposed
 
 ROPE_PAIRS = 8  # For each thread. They may be in several heads, which share one read of the cache.
 ROPE_RUN = 8  # Neighbouring elements that a thread loads together.
@@ -116,7 +117,8 @@ def _launch(
     checks.shape_of("cache", cache, 2)
     tensors: list[Any] = []
     for (name, x), out in zip(inputs.items(), outs, strict=True):
-        tensors += x, checks.result(out, checks.shape_of(name, x, 3), dtype, x)
+        result = checks.result(out, checks.shape_of(name, x, 3), dtype, x)
+        tensors += untransposed(x), result
     if (dim := int(tensors[0].shape[2])) % 2 or not dim:
         raise ValueError(f"{next(iter(inputs))} must have a positive, even number of channels, not {dim}")
     rope_quantize_kernel(positions, cache, *multipliers, dim, bool(interleaved), *tensors)

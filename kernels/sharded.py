@@ -8,6 +8,7 @@ from triplane.kernels import checks
 from triplane.kernels.blocks import Block, dispatch_teams, tiling_for
 from triplane.kernels.checks import Fp8, WideFloat
 from triplane.kernels.chunks import Chunks
+from triplane.kernels.dense import untransposed
 from triplane.kernels.quantize import largest_with_margin, require_block_scales
 from triplane.kernels.scaling import F32, block_scale, encode
 
@@ -126,7 +127,7 @@ def quantize_shard(
     codes = checks.result(codes, (rows, cols), dtype, shard)
     scales = checks.result(scales, (tp.cdiv(rows, block[0]), tp.cdiv(cols, block[1])), tp.f32, shard)
     quantize_shard_kernel(
-        shard, statistics, codes, scales, *origin, largest, block, gcd(origin[1], 16), bool(power_of_two)
+        untransposed(shard), statistics, codes, scales, *origin, largest, block, gcd(origin[1], 16), bool(power_of_two)
     )
     return codes, scales
 

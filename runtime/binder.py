@@ -24,10 +24,10 @@ from triplane.runtime.call import Call
 from triplane.runtime.device import Repeatable
 
 _BINDER = """
-def binder(_tp_shape, /, {signature}):
+def binder(_tp_shape, _tp_served_last, /, {signature}):
     try:
-        _tp_options = (_tp_shape, {options})
-        _tp_latest = _tp_repeats.get(_tp_options)
+        _tp_options = ({options})
+        _tp_latest = _tp_served_last.get(_tp_options)
     except (TypeError, ValueError):
         return _tp_launch(None, _tp_shape, ({names}))
     if _tp_observer().sees_repeats:
@@ -36,24 +36,36 @@ def binder(_tp_shape, /, {signature}):
         return
     try:
 {reads}
-        _tp_key = (_tp_options, {layouts})
+        _tp_key = (_tp_shape, _tp_options, {layouts})
         _tp_repeat, _tp_guarded = _tp_repeats.get(_tp_key, (None, None))
     except (TypeError, RuntimeError):
         _tp_key = _tp_repeat = None
     if _tp_repeat is None or not _tp_repeat({changing}):
         _tp_launch(_tp_key, _tp_shape, ({names}))
     elif _tp_guarded is not None:
-        _tp_repeats[_tp_options] = _tp_guarded
+        _tp_served_last[_tp_options] = _tp_guarded
 """
 
-_GUARDED = """
-def make(matches, repeat):
-    def guarded({values}):
-        if {absent}matches({tensors}):
-            {tensors}, = {addresses},
-            return not ({union}) & 15 and repeat({values})
-        return False
-    return guarded
+_REPEAT = """
+def make(pairs, changed, again, matches=None, decided=None):
+    def repeat({values}):
+{guard}
+        if (pairs and may_overlap(pairs, ({values}))) or changed():
+            return False
+        try:
+            again(({present}))
+        except does_not_fit:
+            return False
+        return True
+    return repeat
+"""
+
+_GUARD = """
+        if not ({conditions}matches({tensors})):
+            return False
+        {tensors} = {addresses}
+        if ({union}) & 15:
+            return False
 """
 
 
@@ -129,60 +141,59 @@ def may_overlap(pairs: list[Hazard], addresses: Sequence[Any]) -> bool:
 
 
 def keep_repeat(repeats: Kept, key: Hashable, call: Call, launch: Repeatable) -> None:
-    """Keeps a function that launches again on new addresses and scalars, or says that the full path must decide."""
+    """Keeps a function that launches again on new addresses and scalars, or says that the full path must decide.
+
+    For aligned torch tensors, a guarded twin takes the tensors themselves, and has torch compare their layouts with the
+    call's. That is a quarter of the cost of reading them, so the binder first tries the twin that served it last.
+    """
+    tensors, deciding = call.arguments.tensors, call.executable.formulas.scalars
     runtime = [parameter.name for parameter in call.definition.parameters if parameter.role != "comptime"]
     places = {name: position for position, name in enumerate(runtime) if name in call.arguments.values}
-    present = picker(list(places.values())) if len(places) < len(runtime) else None
-    pairs, again, changed = list(hazards(call, places)), launch.again, call.watch.changed
-
-    def repeat(*values: Any) -> bool:
-        if (pairs and may_overlap(pairs, values)) or changed():
-            return False
-        try:
-            again(present(values) if present else values)
-        except (struct.error, OverflowError):  # A scalar that does not fit.
-            return False
-        return True
-
-    # The grid and the requirements were evaluated for these scalars' values alone.
-    if deciding := sorted(call.executable.formulas.scalars):
-        pick = picker([places[name] for name in deciding])
-
-        def by_scalars(*values: Any) -> bool:
-            found = repeats.get((key, pick(values)))
-            return found is not None and bool(found(*values))
-
-        repeats.keep((key, tuple(call.given[name] for name in deciding)), repeat)
-    first = by_scalars if deciding else repeat
-    repeats.keep(key, (first, _guarded(call, runtime, first)))
-
-
-def _guarded(call: Call, runtime: list[str], repeat: Callable[..., bool]) -> Callable[..., bool] | None:
-    """For aligned torch tensors: takes the tensors themselves, and has torch compare their layouts with the call's.
-
-    That is a quarter of the cost of reading them, so the binder first tries the one that served it last.
-    """
-    tensors = call.arguments.tensors
-    if any(tensor.family != "torch" or tensor.address % 16 for tensor in tensors.values()):
-        return None
-    roles = ("tensor" if name in tensors else "absent" if call.given[name] is None else "scalar" for name in runtime)
-    guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards(
-        *(tensor.memory for tensor in tensors.values()), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    roles = tuple(
+        "absent"
+        if name not in places
+        else "tensor"
+        if name in tensors
+        else "deciding"
+        if name in deciding
+        else "scalar"
+        for name in runtime
     )
-    return _guard_maker(tuple(roles))(guards.check, repeat)
+    # The grid and the requirements were evaluated for these scalars' values alone.
+    decided = tuple(call.given[name] for name in runtime if name in deciding)
+    parts = list(hazards(call, places)), call.watch.changed, launch.again
+    repeat, guarded = _repeat_maker(roles, guarded=False)(*parts), None
+    if tensors and all(tensor.family == "torch" and tensor.address % 16 == 0 for tensor in tensors.values()):
+        guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards(
+            *(tensor.memory for tensor in tensors.values()), dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+        guarded = _repeat_maker(roles, guarded=True)(*parts, guards.check, decided)
+    if decided:
+        repeats.keep((key, decided), repeat)
+        repeat = functools.partial(_by_scalars, repeats, key, picker([places[n] for n in runtime if n in deciding]))
+    repeats.keep(key, (repeat, guarded))
+
+
+def _by_scalars(repeats: Kept, key: Hashable, pick: Callable[[Sequence[Any]], Sequence[Any]], *values: Any) -> bool:
+    found = repeats.get((key, pick(values)))
+    return found is not None and bool(found(*values))
 
 
 @functools.cache
-def _guard_maker(roles: tuple[str, ...]) -> Callable[..., Callable[..., bool]]:
-    values = [f"{role}{position}" for position, role in enumerate(roles)]
-    tensors = [name for name in values if name.startswith("tensor")]
-    source = _GUARDED.format(
-        values=", ".join(values),
-        absent="".join(f"{name} is None and " for name in values if name.startswith("absent")),
-        tensors=", ".join(tensors),
-        addresses=", ".join(f"{name}.data_ptr()" for name in tensors),
-        union=" | ".join(tensors),
+def _repeat_maker(roles: tuple[str, ...], *, guarded: bool) -> Callable[..., Callable[..., bool]]:
+    def listed(*wanted: str, form: str = "{}, ") -> str:
+        return "".join(form.format(f"{role}{place}") for place, role in enumerate(roles) if role in wanted)
+
+    guard = _GUARD.format(
+        conditions=listed("absent", form="{} is None and ")
+        + f"({listed('deciding')}) == decided and " * ("deciding" in roles),
+        tensors=listed("tensor"),
+        addresses=listed("tensor", form="{}.data_ptr(), "),
+        union=listed("tensor", form="{} | ").removesuffix(" | "),
     )
-    namespace: dict[str, Callable[..., Callable[..., bool]]] = {}
+    source = _REPEAT.format(
+        values=listed(*roles), present=listed("tensor", "scalar", "deciding"), guard=guard * guarded
+    )
+    namespace: dict[str, Any] = {"may_overlap": may_overlap, "does_not_fit": (struct.error, OverflowError)}
     exec(source, namespace)
-    return namespace["make"]
+    return namespace["make"]  # type: ignore[no-any-return]

@@ -24,6 +24,8 @@ from triplane.runtime.tensor_maps import TensorMap
 OPENED: dict[int, CudaDevice] = {}
 
 _FAULT_SLOTS = 256
+_CLEAN_PAGE = bytes(4 * _FAULT_SLOTS)
+_is_clean = _CLEAN_PAGE.startswith  # It compares in place, which every launch can afford.
 _MAPPED_AND_PORTABLE = 3
 _OLDEST = 75
 _BEYOND_L2_BYTES = 256 << 20
@@ -63,8 +65,8 @@ class _Faults:
     """A word of pinned host memory for each kernel that has checks, so that the host sees a fault without waiting."""
 
     def __init__(self) -> None:
-        self.pages: list[tuple[Any, list[Program]]] = []
-        self._clean = bytes(4 * _FAULT_SLOTS)
+        self.pages: list[Any] = []
+        self._programs: list[Program] = []
         self._lock = threading.Lock()
 
     def slot(self, program: Program) -> int:
@@ -73,29 +75,24 @@ class _Faults:
 
     def _new_slot(self, program: Program) -> int:
         cupy, driver = _libraries()
-        if not self.pages or len(self.pages[-1][1]) == _FAULT_SLOTS:
+        if (slot := len(self._programs) % _FAULT_SLOTS) == 0:
             # A kernel may first be launched while a graph is captured, which forbids allocation by default.
             mode = ok(
                 driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             )
-            page = (ctypes.c_char * len(self._clean)).from_address(
-                cupy.cuda.runtime.hostAlloc(len(self._clean), _MAPPED_AND_PORTABLE)
-            )
+            address = cupy.cuda.runtime.hostAlloc(len(_CLEAN_PAGE), _MAPPED_AND_PORTABLE)
             ok(driver.cuThreadExchangeStreamCaptureMode(mode))
-            page.raw = self._clean
-            self.pages.append((page, []))
-        page, programs = self.pages[-1]
-        programs.append(program)
-        return ctypes.addressof(page) + 4 * (len(programs) - 1)
+            ctypes.memset(address, 0, len(_CLEAN_PAGE))
+            self.pages.append((ctypes.c_uint32 * _FAULT_SLOTS).from_address(address))
+        self._programs.append(program)
+        return ctypes.addressof(self.pages[-1]) + 4 * slot
 
     def check(self) -> None:
-        for page, programs in self.pages:
-            if page.raw != self._clean:
-                with self._lock:  # Another thread may have seen it too.
-                    words = np.frombuffer(page, np.uint32)
-                    for slot in np.flatnonzero(words):
-                        site, words[slot] = int(words[slot]), 0
-                        raise programs[slot].sites[site - 1].exception()
+        with self._lock:  # Another thread may have seen it too.
+            for number, page in enumerate(self.pages):
+                for slot in () if _is_clean(page) else np.flatnonzero(page).tolist():
+                    site, page[slot] = page[slot], 0
+                    raise self._programs[number * _FAULT_SLOTS + slot].sites[site - 1].exception()
 
 
 _faults = _Faults()
@@ -116,7 +113,7 @@ class CudaDevice(Device):
         self._waiting = threading.Lock()
         # The bindings' own call costs a microsecond more, which is much of a launch.
         entry = ok(self.driver.cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0))
-        self.launch = ctypes.CFUNCTYPE(ctypes.c_int)(int(entry))
+        self.launch = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(int(entry))
         entry = ok(self.driver.cuGetProcAddress(b"cuTensorMapReplaceAddress", 12000, 0))
         self._replace_address = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(int(entry))
 
@@ -230,30 +227,44 @@ class _Config(ctypes.Structure):
 _MAY_START_EARLY = ctypes.create_string_buffer(struct.pack("i4xi", 6, 1), 72)
 
 
+def _starter(module: _Module, program: Program, grid: Grid) -> Callable[[int, int, int], None]:
+    """The driver's launch, which still takes the stream, the address of the arguments' pointers, and a zero."""
+    device, function, group = module.device, int(module.function), (program.kernel.threads, 1, 1)
+    if not program.dependent_launch:  # CuPy's call is the cheapest, but takes no attribute.
+        return functools.partial(
+            device.cupy.cuda.driver.launchKernel, function, *grid, *group, program.dynamic_shared_bytes
+        )
+    config = _Config(grid, group, program.dynamic_shared_bytes, 0, ctypes.addressof(_MAY_START_EARLY), 1)
+    launch = functools.partial(device.launch, ctypes.addressof(config), function)
+
+    def start(stream: int, pointers: int, extra: int) -> None:
+        config.stream = stream
+        if failed := launch(pointers, extra):
+            ok((device.driver.CUresult(failed),))
+
+    return start
+
+
 class _Launch(Repeatable):
     """All its arguments are packed, ready for the driver."""
 
     def __init__(self, module: _Module, program: Program, grid: Grid, arguments: Mapping[str, Any]) -> None:
-        self._device = device = module.device
-        self._lock = threading.Lock()
+        device = module.device
         self.stream = device.stream_of(x for x in arguments.values() if isinstance(x, Array))
-        self._current_device = (
-            device.cupy.cuda.runtime.getDevice if device.cupy.cuda.runtime.getDeviceCount() > 1 else None
-        )
 
         # Addresses and scalars come first, eight bytes each, so that one `pack_into` renews them.
         changing = [a for a in program.arguments if a.role in ("pointer", "scalar")]
         ordered = changing + [a for a in program.arguments if a not in changing]
-        self._values = values = (ctypes.c_int64 * len(ordered))()
+        values = (ctypes.c_int64 * len(ordered))()
         addresses = {argument: ctypes.addressof(values) + 8 * slot for slot, argument in enumerate(ordered)}
-        self._maps: list[tuple[int, TensorMap]] = []  # Each with the slot of its tensor's address.
+        maps: list[tuple[int, TensorMap]] = []  # Each with the slot of its tensor's address.
         for slot, argument in enumerate(ordered):
             given = arguments.get(argument.parameter)
             if argument.tensor_map is not None:
                 tensor_map = device.within(
                     functools.partial(TensorMap, device.driver, argument.tensor_map, arguments[argument.parameter])
                 )
-                self._maps.append(([a.parameter for a in changing].index(argument.parameter), tensor_map))
+                maps.append(([a.parameter for a in changing].index(argument.parameter), tensor_map))
                 addresses[argument] = tensor_map.address
             elif argument.role == "faults":
                 values[slot] = module.fault_address
@@ -266,29 +277,46 @@ class _Launch(Repeatable):
         codes = ["Q" if a.role == "pointer" else struct_code(a.dtype) for a in changing]
         self.is_repeatable = all(codes)
         packing = struct.Struct("=" + "".join(f"{code}{8 - struct.calcsize(code)}x" for code in codes))
-        self._pack = functools.partial(packing.pack_into, values, 0)
-        self._pointers = (ctypes.c_void_p * len(ordered))(*(addresses[argument] for argument in program.arguments))
-        self._config = _Config(grid, (program.kernel.threads, 1, 1), program.dynamic_shared_bytes)
-        if program.dependent_launch:
-            self._config.attributes, self._config.attribute_count = ctypes.addressof(_MAY_START_EARLY), 1
-        # ctypes passes a reference faster than any other kind of pointer.
-        pointed_at = self._config, ctypes.c_char.from_address(int(module.function)), self._pointers
-        self._launch = functools.partial(device.launch, *map(ctypes.byref, pointed_at), None)
+        pointers = (ctypes.c_void_p * len(ordered))(*(addresses[argument] for argument in program.arguments))
+        pack = functools.partial(packing.pack_into, values, 0)
+        self.again = _repeater(device, _starter(module, program, grid), self.stream, pack, maps, pointers)
 
     def __call__(self) -> None:
         self.again(())
 
-    def again(self, changing: Sequence[Any]) -> None:
-        with self._lock:
+
+def _repeater(
+    device: CudaDevice,
+    start: Callable[[int, int, int], None],
+    stream: Callable[[], int],
+    pack: Callable[..., None],
+    maps: list[tuple[int, TensorMap]],
+    pointers: ctypes.Array[ctypes.c_void_p],
+) -> Callable[[Sequence[Any]], None]:
+    """A closure, and a lock without `with`, as each step here is a share of a launch that can be measured."""
+    lock, runtime, pages = threading.Lock(), device.cupy.cuda.runtime, _faults.pages
+    acquire, release, is_alone = lock.acquire, lock.release, runtime.getDeviceCount() == 1
+
+    def again(changing: Sequence[Any]) -> None:
+        acquire()
+        try:
             if changing:
-                self._pack(*changing)
-                for slot, tensor_map in self._maps:
+                pack(*changing)
+                for slot, tensor_map in maps:
                     if tensor_map.tensor_address != changing[slot]:
-                        self._device.retarget(tensor_map.address, changing[slot])
+                        device.retarget(tensor_map.address, changing[slot])
                         tensor_map.tensor_address = changing[slot]
-            if _faults.pages:
-                _faults.check()
-            self._config.stream = self.stream()
-            elsewhere = self._current_device is not None and self._current_device() != self._device.ordinal
-            if elsewhere or self._launch():
-                ok((self._device.driver.CUresult(self._device.within(self._launch)),))
+            for page in pages:
+                if not _is_clean(page):
+                    _faults.check()
+            if is_alone or runtime.getDevice() == device.ordinal:
+                try:
+                    return start(stream(), address, 0)
+                except RuntimeError:  # A new thread has no context yet. Any other cause will show again.
+                    pass
+            device.within(functools.partial(start, stream(), ctypes.addressof(pointers), 0))
+        finally:
+            release()
+
+    address = ctypes.addressof(pointers)
+    return again

@@ -30,13 +30,11 @@ class Repeatable(ABC):
     """A launch that can be made again on other memory and scalars, if their layout is the same."""
 
     is_repeatable = True
+    # Takes each tensor's address or buffer, and each scalar, in the order of the parameters.
+    again: Callable[[Sequence[Any]], None]
 
     @abstractmethod
     def __call__(self) -> Any: ...
-
-    @abstractmethod
-    def again(self, changing: Sequence[Any]) -> None:
-        """Takes each tensor's address or buffer, and each scalar, in the order of the parameters."""
 
     def forget_memory(self) -> None:
         """From now on only `again` is called, so the first call's arrays may be freed."""

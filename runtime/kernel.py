@@ -46,7 +46,7 @@ class _Shaped:
         except CompileError as error:
             raise error.with_traceback(None) from None
         if call.staged:  # Host arrays are copied in at each launch.
-            return functools.partial(self._kernel.binder, self._shape, **call.given)
+            return functools.partial(self._kernel.binder, self._shape, {}, **call.given)
         launch = call.bound()
         vars(launch)["keeps_alive"] = call.given, call.arguments
         return launch
@@ -82,23 +82,27 @@ class Kernel(_Shaped):
         self._built: dict[Hashable, tuple[Executable, Watch]] = {}
         self._building: dict[Hashable, threading.Lock] = {}
         self._repeats, self._launchers = Kept(), Kept()
+        self._served_last: dict[Hashable, Any] = {}
 
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
-        self.binder(DECLARED, *args, **keywords)
+        self.binder(DECLARED, self._served_last, *args, **keywords)
 
     def __getitem__(self, shape: tuple[Any, Any]) -> Launcher:
         try:
             groups, threads = shape
             # Unless all are plain integers they are parsed first, since as a key 2.0 would pass for 2.
             total = sum(groups) if type(groups) is tuple else groups
-            total = total + (sum(threads) if type(threads) is tuple else threads)
-            launcher: Launcher | None = self._launchers.get(key := shape if type(total) is int else launch_shape(shape))
-        except (TypeError, ValueError):
-            launcher = self._launchers.get(key := launch_shape(shape))
-        if launcher is None:
-            launcher = Launcher(self.binder, launch_shape(shape))
-            launcher._kernel, launcher._shape = self, launcher.args[0]
-            self._launchers.keep(key, launcher)
+            if type(total + (sum(threads) if type(threads) is tuple else threads)) is int:
+                return self._launchers[shape]  # type: ignore[no-any-return]
+        except (TypeError, ValueError, KeyError):
+            pass
+        parsed = launch_shape(shape)
+        if (launcher := self._launchers.get(parsed)) is None:
+            launcher = Launcher(self.binder, parsed, {})
+            launcher._kernel, launcher._shape = self, parsed
+            self._launchers.keep(parsed, launcher)
+        if all(type(part) in (int, tuple) for part in shape):
+            self._launchers.keep(shape, launcher)
         return launcher
 
     @functools.cached_property

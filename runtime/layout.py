@@ -19,6 +19,7 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]  # In elements; 0 along an axis of one element.
     alignment: int  # Bytes, up to 16, on which every row starts; the element's size unless rows are dense.
     device: Device  # Where a kernel that is given the array runs.
+    on_host: bool  # Whether each launch must bring it there.
 
     @property
     def has_flat_rows(self) -> bool:
@@ -35,7 +36,8 @@ def layout_of(array: Any) -> Layout:
     described = describe(array)
     spec = described.spec()
     alignment = spec.alignment if spec.unit_axis == spec.rank - 1 else spec.dtype.itemsize
-    layout = Layout(spec.dtype, described.shape, described.strides, alignment, common_device([("", described)]))
-    if described.family != "host" and is_read_directly(array):
+    device, on_host = common_device([("", described)]), described.family == "host"
+    layout = Layout(spec.dtype, described.shape, described.strides, alignment, device, on_host)
+    if not on_host and is_read_directly(array):
         _kept.keep(key, layout)
     return layout

@@ -78,7 +78,8 @@ def cubin_with_lines(program: Program) -> bytes:
 
 
 def _pointing_at_copies(program: Program, key: cache.Key) -> str:
-    places = {(PurePath(s.where.filename).name, s.where.line): s.where for s in _statements(program.kernel.body)}
+    located = (statement.where for statement in ir.walk_with_functions(program.kernel.body) if statement.where)
+    places = {(PurePath(where.filename).name, where.line): where for where in located}
     copies: dict[str, Path] = {}
 
     def marker(number: int, filename: str = "kernel.cu", lines: Sequence[str] = (program.source,)) -> str:
@@ -94,10 +95,3 @@ def _pointing_at_copies(program: Program, key: cache.Key) -> str:
         # The next function may have no Python, and then shows as CUDA.
         marked += [line, marker(number + 1)] if line == "}" else [line]
     return "\n".join(marked)
-
-
-def _statements(block: ir.Block) -> list[Any]:
-    """Those that have a place in Python, with those of the functions that they call."""
-    functions = {op.attrs["function"] for op in ir.walk_ops(block) if "function" in op.attrs}
-    own = [statement for statement in ir.walk(block) if statement.where is not None]
-    return own + [statement for function in functions for statement in _statements(function.body)]

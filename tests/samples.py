@@ -34,6 +34,7 @@ SAMPLES = {
     "repack_columns_kernel": {"x": (1, 2, 11, 24)},
     "repack_rows_kernel": {"x": (1, 2, 11, 24)},
     "repack_mask_kernel": {"mask": (1, 2, 5, 27)},
+    "dense_copy_kernel": {"x": (5, 37), "out": (5, 48)},
     "mel_project_kernel": {"power": _POSITIVE, "filters": _POSITIVE[:9], "eps": 2.0**-24},
     "scaled_mm_kernel": {"a": (5, 144), "w": (72, None), "processors": 4},
     "int8_mm_kernel": {"a": (5, 48), "w": (72, None), "scale": 0.5, "a_zero": 3, "w_zero": -2, "processors": 4},

@@ -250,6 +250,25 @@ def test_a_tile_that_threads_wrote_is_fenced_for_the_copy_engine(run, writers):
     np.testing.assert_array_equal(out, np.arange(32))
 
 
+def test_a_store_that_leaves_its_loop_by_a_break_is_fenced(run):
+    @tp.kernel
+    def search(out: Ints, wanted: tp.i32):
+        tp.dispatch(1, 32)
+        tile = tp.shared(tp.i32, 32)
+        for at in range(8):
+            if at == wanted:
+                tile[tp.lane] = wanted
+                break
+            tp.plane.sync()
+        tp.barrier()
+        if tp.lane == 0:
+            tp.hopper.store(out, (0,), tile)
+
+    out = np.zeros(32, np.int32)
+    assert "proxy_fence();" in run(search, out, 5).rpartition("__syncwarp")[2]
+    assert (out == 5).all()
+
+
 def test_a_tensor_that_threads_wrote_is_fenced_for_the_copy_engine(run):
     @tp.kernel
     def reload(x: Ints, out: Ints):

@@ -35,7 +35,8 @@ def test_weights_close_to_a_large_zero_point_do_not_cancel(device):
 def test_infinity_and_nan_stay_in_their_rows(device):
     x, w, scales, zeros = operands(19, 45, 301, BF16)
     x[1, 7], x[2, 300], w[:, 7], zeros[:] = np.inf, np.nan, 9, 0.25
+    w[:3, 7], zeros[2] = 0, 0
     result = int8_linear(x, w, scales, zeros, tp.f32)
-    assert np.isposinf(result[1]).all()
+    np.testing.assert_array_equal(result[1], [-np.inf, -np.inf, np.nan] + [np.inf] * 42)
     assert np.isnan(result[2]).all()
     assert np.isfinite(np.delete(result, (1, 2), 0)).all()

@@ -106,7 +106,7 @@ def test_no_slow_fence_stands_in_the_hopper_main_loop():
 
 
 HOPPER_SCHEDULES = [
-    Hopper(256, 128, multicast="a", staged=True),
+    Hopper(128, 256, multicast="a", staged=True, eager=True),
     Hopper(128, 176, multicast="w", staged=True, unrolled=True),
     Hopper(128, 64, depth=2, splits=3, staged=True),
     Hopper(64, 16, depth=4, multicast="a", early_steps=4),
@@ -124,6 +124,21 @@ def test_hopper_groups_take_several_tiles(device, schedule):
     assert relative_error(framed[:-1, :n], reference.scaled_mm(*arguments)) < 2e-3
     assert (framed[-1] == 7).all()
     assert (framed[:, n:] == 7).all()
+
+
+@pytest.mark.parametrize("block", [32, 64, 96, 256])
+def test_hopper_tiles_that_start_inside_a_block_of_scales(device, block):
+    skip_unless_offered(device, "hopper")
+    a, w, a_scales, w_scales, *blocks = arguments = problem(9, 330, 256, w_block=(block, 128))
+    out = np.empty((9, 330), np.float32)
+    scaled_mm_kernel(a, w, a_scales, w_scales, None, out, 2, Hopper(64, 80, depth=2), *blocks)
+    assert relative_error(out, reference.scaled_mm(*arguments)) < bound("hopper")
+
+
+@pytest.mark.parametrize("options", [{"rows": 256, "cols": 128}, {"rows": 128, "cols": 256, "splits": 2}], ids=str)
+def test_a_hopper_schedule_that_cannot_work_is_refused(options):
+    with pytest.raises(ValueError, match="a tile has 64 or 128 rows"):
+        Hopper(**options)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 5, 128), (5, 0, 128), (3, 4, 0), (40, 4, 0)])

@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import prod
+from math import gcd, prod
 from typing import Any, Generic, TypeVar
 
 from triplane.dsl import builder, ops, types
@@ -54,6 +54,9 @@ def _split_sum(total: Value, factor: int) -> tuple[Any, Any]:
     if is_multiple(total, factor):
         return total, 0
     op = total.atom.definition if isinstance(total.atom, Var) else None
+    if op and op.kind is ops.MUL and isinstance(times := op.args[1], Const):
+        whole, rest = _split_sum(Value(op.args[0]), factor // gcd(factor, times.value))
+        return (whole * times.value, rest * times.value) if is_runtime(whole) or whole else (0, total)
     if op is None or op.kind is not ops.ADD:
         return 0, total
     (a_whole, a_rest), (b_whole, b_rest) = (_split_sum(Value(term), factor) for term in op.args)
@@ -154,7 +157,7 @@ class Tensor(Generic[T_co]):
             offset = typed(self.offset + step)
             if not self.buffer.swizzle:
                 return offset
-            # Whole patterns pass through a swizzle. Without them, what is left is often the same on each turn of a loop.
+            # Whole patterns pass through a swizzle. Without them, the rest is often the same on each turn of a loop.
             whole, rest = _split_sum(offset, 8 * self.buffer.swizzle // self.buffer.dtype.itemsize)
             return typed(whole + self.buffer.physical(typed(rest)))
 

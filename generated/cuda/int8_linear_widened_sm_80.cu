@@ -10,6 +10,7 @@ typedef unsigned int uint;
 #define keep_whole_128 int8_linear_widened_sm_80__keep_whole_128
 #define mma_16x16x64_bf16_bf16 int8_linear_widened_sm_80__mma_16x16x64_bf16_bf16
 #define bf16x2_from_f32 int8_linear_widened_sm_80__bf16x2_from_f32
+#define f32_from_bf16 int8_linear_widened_sm_80__f32_from_bf16
 
 static __device__ __forceinline__ float fmax_f32(float a, float b) {
     float r;
@@ -49,6 +50,10 @@ static __device__ __forceinline__ uint bf16x2_from_f32(float a, float b) {
     uint r;
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(a), "f"(b));
     return r;
+}
+
+static __device__ __forceinline__ float f32_from_bf16(ushort code) {
+    return __uint_as_float((uint)code << 16);
 }
 
 extern "C" __global__ void __launch_bounds__(128) int8_linear_widened_sm_80(
@@ -96,65 +101,73 @@ extern "C" __global__ void __launch_bounds__(128) int8_linear_widened_sm_80(
     for (int k = plane_id * 64; k < x_shape1; k += 256) {
         const int at = k + (lane & 3) * 16;
         const int w_row = left + (lane >> 2);
-        __align__(16) uint values[4];
+        __align__(16) signed char values[16];
         *(uint4*)values = keep_whole_128(w_row < w_shape0 && at < x_shape1 ? *(const uint4*)&w[w_row * w_stride0 + at]
             : uint4{});
-        uint codes_0[4];
-        UNROLL for (int i = 0; i < 4; i++) codes_0[i] = values[i];
+        __align__(16) signed char values_2[16];
+        UNROLL for (int i = 0; i < 16; i++) values_2[i] = values[i];
+        __align__(16) uint codes_0[4];
+        UNROLL for (int i = 0; i < 4; i++) codes_0[i] = ((uint*)values_2)[i];
         const int at_2 = k + (lane & 3) * 16;
         const int w_row_2 = eights_1 + (lane >> 2);
-        __align__(16) uint values_2[4];
-        *(uint4*)values_2 = keep_whole_128(w_row_2 < w_shape0 && at_2 < x_shape1
+        __align__(16) signed char values_3[16];
+        *(uint4*)values_3 = keep_whole_128(w_row_2 < w_shape0 && at_2 < x_shape1
             ? *(const uint4*)&w[w_row_2 * w_stride0 + at_2] : uint4{});
-        uint codes_1[4];
-        UNROLL for (int i = 0; i < 4; i++) codes_1[i] = values_2[i];
+        __align__(16) signed char values_4[16];
+        UNROLL for (int i = 0; i < 16; i++) values_4[i] = values_3[i];
+        __align__(16) uint codes_1[4];
+        UNROLL for (int i = 0; i < 4; i++) codes_1[i] = ((uint*)values_4)[i];
         const int at_3 = k + (lane & 3) * 16;
         const int w_row_3 = eights_2 + (lane >> 2);
-        __align__(16) uint values_3[4];
-        *(uint4*)values_3 = keep_whole_128(w_row_3 < w_shape0 && at_3 < x_shape1
+        __align__(16) signed char values_5[16];
+        *(uint4*)values_5 = keep_whole_128(w_row_3 < w_shape0 && at_3 < x_shape1
             ? *(const uint4*)&w[w_row_3 * w_stride0 + at_3] : uint4{});
-        uint codes_2[4];
-        UNROLL for (int i = 0; i < 4; i++) codes_2[i] = values_3[i];
+        __align__(16) signed char values_6[16];
+        UNROLL for (int i = 0; i < 16; i++) values_6[i] = values_5[i];
+        __align__(16) uint codes_2[4];
+        UNROLL for (int i = 0; i < 4; i++) codes_2[i] = ((uint*)values_6)[i];
         const int at_4 = k + (lane & 3) * 16;
         const int w_row_4 = eights_3 + (lane >> 2);
-        __align__(16) uint values_4[4];
-        *(uint4*)values_4 = keep_whole_128(w_row_4 < w_shape0 && at_4 < x_shape1
+        __align__(16) signed char values_7[16];
+        *(uint4*)values_7 = keep_whole_128(w_row_4 < w_shape0 && at_4 < x_shape1
             ? *(const uint4*)&w[w_row_4 * w_stride0 + at_4] : uint4{});
-        uint codes_3[4];
-        UNROLL for (int i = 0; i < 4; i++) codes_3[i] = values_4[i];
+        __align__(16) signed char values_8[16];
+        UNROLL for (int i = 0; i < 16; i++) values_8[i] = values_7[i];
+        __align__(16) uint codes_3[4];
+        UNROLL for (int i = 0; i < 4; i++) codes_3[i] = ((uint*)values_8)[i];
         const int at_5 = k + (lane & 3) * 16;
         const int x_row = top + (lane >> 2);
-        __align__(16) uint values_5[8];
+        __align__(16) ushort values_9[16];
         UNROLL for (int i = 0; i < 2; i++) {
-            ((uint4*)values_5)[i] =
+            ((uint4*)values_9)[i] =
                 keep_whole_128(x_row < x_shape0 && at_5 + i * 8 < x_shape1
                 ? *(const uint4*)&x[x_row * x_stride0 + (at_5 + i * 8)] : uint4{});
         }
-        uint values_6[8];
-        UNROLL for (int i = 0; i < 8; i++) values_6[i] = values_5[i];
+        __align__(16) ushort values_10[16];
+        UNROLL for (int i = 0; i < 16; i++) values_10[i] = values_9[i];
         const int at_6 = k + (lane & 3) * 16;
         const int x_row_2 = top + 8 + (lane >> 2);
-        __align__(16) uint values_7[8];
+        __align__(16) ushort values_11[16];
         UNROLL for (int i = 0; i < 2; i++) {
-            ((uint4*)values_7)[i] =
+            ((uint4*)values_11)[i] =
                 keep_whole_128(x_row_2 < x_shape0 && at_6 + i * 8 < x_shape1
                 ? *(const uint4*)&x[x_row_2 * x_stride0 + (at_6 + i * 8)] : uint4{});
         }
-        uint values_8[8];
-        UNROLL for (int i = 0; i < 8; i++) values_8[i] = values_7[i];
+        __align__(16) ushort values_12[16];
+        UNROLL for (int i = 0; i < 16; i++) values_12[i] = values_11[i];
         uint held[16];
-        UNROLL for (int i = 0; i < 8; i++) held[i] = values_6[i];
-        UNROLL for (int i = 0; i < 8; i++) held[8 + i] = values_8[i];
+        UNROLL for (int i = 0; i < 8; i++) held[i] = ((uint*)values_10)[i];
+        UNROLL for (int i = 0; i < 8; i++) held[8 + i] = ((uint*)values_12)[i];
         __syncwarp();
-        __align__(16) ushort values_9[32];
-        UNROLL for (int i = 0; i < 32; i++) values_9[i] = 16256;
-        __align__(16) uint values_10[16];
-        UNROLL for (int i = 0; i < 16; i++) values_10[i] = ((uint*)values_9)[i];
-        float values_11[8];
-        UNROLL for (int i = 0; i < 8; i++) values_11[i] = 0.0f;
-        float values_12[8];
-        mma_16x16x64_bf16_bf16(values_12, values_10, held, values_11);
-        UNROLL for (int i = 0; i < 8; i++) input_sums[i] += values_12[i];
+        __align__(16) ushort values_13[32];
+        UNROLL for (int i = 0; i < 32; i++) values_13[i] = 16256;
+        __align__(16) uint values_14[16];
+        UNROLL for (int i = 0; i < 16; i++) values_14[i] = ((uint*)values_13)[i];
+        float values_15[8];
+        UNROLL for (int i = 0; i < 8; i++) values_15[i] = 0.0f;
+        float values_16[8];
+        mma_16x16x64_bf16_bf16(values_16, values_14, held, values_15);
+        UNROLL for (int i = 0; i < 8; i++) input_sums[i] += values_16[i];
         const float whole = wholes[0];
         uint halves[8];
         halves[0] = codes_0[0];
@@ -173,29 +186,29 @@ extern "C" __global__ void __launch_bounds__(128) int8_linear_widened_sm_80(
         UNROLL for (int i = 0; i < 8; i++) {
             odd[i] = __uint_as_float((halves[i] & 0xff00u) ^ 0x47008000u) - (whole + 32896.0f);
         }
-        float values_13[16];
-        values_13[0] = even[0];
-        values_13[1] = odd[0];
-        values_13[2] = even[1];
-        values_13[3] = odd[1];
-        values_13[4] = even[2];
-        values_13[5] = odd[2];
-        values_13[6] = even[3];
-        values_13[7] = odd[3];
-        values_13[8] = even[4];
-        values_13[9] = odd[4];
-        values_13[10] = even[5];
-        values_13[11] = odd[5];
-        values_13[12] = even[6];
-        values_13[13] = odd[6];
-        values_13[14] = even[7];
-        values_13[15] = odd[7];
-        __align__(16) ushort values_14[16];
+        float values_17[16];
+        values_17[0] = even[0];
+        values_17[1] = odd[0];
+        values_17[2] = even[1];
+        values_17[3] = odd[1];
+        values_17[4] = even[2];
+        values_17[5] = odd[2];
+        values_17[6] = even[3];
+        values_17[7] = odd[3];
+        values_17[8] = even[4];
+        values_17[9] = odd[4];
+        values_17[10] = even[5];
+        values_17[11] = odd[5];
+        values_17[12] = even[6];
+        values_17[13] = odd[6];
+        values_17[14] = even[7];
+        values_17[15] = odd[7];
+        __align__(16) ushort values_18[16];
         UNROLL for (int i = 0; i < 8; i++) {
-            ((uint*)values_14)[i] = bf16x2_from_f32(values_13[i * 2], values_13[i * 2 + 1]);
+            ((uint*)values_18)[i] = bf16x2_from_f32(values_17[i * 2], values_17[i * 2 + 1]);
         }
         __align__(16) uint halves_0[8];
-        UNROLL for (int i = 0; i < 8; i++) halves_0[i] = ((uint*)values_14)[i];
+        UNROLL for (int i = 0; i < 8; i++) halves_0[i] = ((uint*)values_18)[i];
         const float whole_2 = wholes[1];
         uint halves_2[8];
         halves_2[0] = codes_1[0];
@@ -214,29 +227,29 @@ extern "C" __global__ void __launch_bounds__(128) int8_linear_widened_sm_80(
         UNROLL for (int i = 0; i < 8; i++) {
             odd_2[i] = __uint_as_float((halves_2[i] & 0xff00u) ^ 0x47008000u) - (whole_2 + 32896.0f);
         }
-        float values_15[16];
-        values_15[0] = even_2[0];
-        values_15[1] = odd_2[0];
-        values_15[2] = even_2[1];
-        values_15[3] = odd_2[1];
-        values_15[4] = even_2[2];
-        values_15[5] = odd_2[2];
-        values_15[6] = even_2[3];
-        values_15[7] = odd_2[3];
-        values_15[8] = even_2[4];
-        values_15[9] = odd_2[4];
-        values_15[10] = even_2[5];
-        values_15[11] = odd_2[5];
-        values_15[12] = even_2[6];
-        values_15[13] = odd_2[6];
-        values_15[14] = even_2[7];
-        values_15[15] = odd_2[7];
-        __align__(16) ushort values_16[16];
+        float values_19[16];
+        values_19[0] = even_2[0];
+        values_19[1] = odd_2[0];
+        values_19[2] = even_2[1];
+        values_19[3] = odd_2[1];
+        values_19[4] = even_2[2];
+        values_19[5] = odd_2[2];
+        values_19[6] = even_2[3];
+        values_19[7] = odd_2[3];
+        values_19[8] = even_2[4];
+        values_19[9] = odd_2[4];
+        values_19[10] = even_2[5];
+        values_19[11] = odd_2[5];
+        values_19[12] = even_2[6];
+        values_19[13] = odd_2[6];
+        values_19[14] = even_2[7];
+        values_19[15] = odd_2[7];
+        __align__(16) ushort values_20[16];
         UNROLL for (int i = 0; i < 8; i++) {
-            ((uint*)values_16)[i] = bf16x2_from_f32(values_15[i * 2], values_15[i * 2 + 1]);
+            ((uint*)values_20)[i] = bf16x2_from_f32(values_19[i * 2], values_19[i * 2 + 1]);
         }
         __align__(16) uint halves_1[8];
-        UNROLL for (int i = 0; i < 8; i++) halves_1[i] = ((uint*)values_16)[i];
+        UNROLL for (int i = 0; i < 8; i++) halves_1[i] = ((uint*)values_20)[i];
         uint words[16];
         words[0] = halves_0[0];
         words[1] = halves_1[0];
@@ -254,11 +267,11 @@ extern "C" __global__ void __launch_bounds__(128) int8_linear_widened_sm_80(
         words[13] = halves_1[6];
         words[14] = halves_0[7];
         words[15] = halves_1[7];
-        float values_17[8];
-        UNROLL for (int i = 0; i < 8; i++) values_17[i] = 0.0f;
-        float values_18[8];
-        mma_16x16x64_bf16_bf16(values_18, words, held, values_17);
-        UNROLL for (int i = 0; i < 8; i++) totals_0[i] += values_18[i];
+        float values_21[8];
+        UNROLL for (int i = 0; i < 8; i++) values_21[i] = 0.0f;
+        float values_22[8];
+        mma_16x16x64_bf16_bf16(values_22, words, held, values_21);
+        UNROLL for (int i = 0; i < 8; i++) totals_0[i] += values_22[i];
         const float whole_3 = wholes[2];
         uint halves_3[8];
         halves_3[0] = codes_2[0];
@@ -277,29 +290,29 @@ extern "C" __global__ void __launch_bounds__(128) int8_linear_widened_sm_80(
         UNROLL for (int i = 0; i < 8; i++) {
             odd_3[i] = __uint_as_float((halves_3[i] & 0xff00u) ^ 0x47008000u) - (whole_3 + 32896.0f);
         }
-        float values_19[16];
-        values_19[0] = even_3[0];
-        values_19[1] = odd_3[0];
-        values_19[2] = even_3[1];
-        values_19[3] = odd_3[1];
-        values_19[4] = even_3[2];
-        values_19[5] = odd_3[2];
-        values_19[6] = even_3[3];
-        values_19[7] = odd_3[3];
-        values_19[8] = even_3[4];
-        values_19[9] = odd_3[4];
-        values_19[10] = even_3[5];
-        values_19[11] = odd_3[5];
-        values_19[12] = even_3[6];
-        values_19[13] = odd_3[6];
-        values_19[14] = even_3[7];
-        values_19[15] = odd_3[7];
-        __align__(16) ushort values_20[16];
+        float values_23[16];
+        values_23[0] = even_3[0];
+        values_23[1] = odd_3[0];
+        values_23[2] = even_3[1];
+        values_23[3] = odd_3[1];
+        values_23[4] = even_3[2];
+        values_23[5] = odd_3[2];
+        values_23[6] = even_3[3];
+        values_23[7] = odd_3[3];
+        values_23[8] = even_3[4];
+        values_23[9] = odd_3[4];
+        values_23[10] = even_3[5];
+        values_23[11] = odd_3[5];
+        values_23[12] = even_3[6];
+        values_23[13] = odd_3[6];
+        values_23[14] = even_3[7];
+        values_23[15] = odd_3[7];
+        __align__(16) ushort values_24[16];
         UNROLL for (int i = 0; i < 8; i++) {
-            ((uint*)values_20)[i] = bf16x2_from_f32(values_19[i * 2], values_19[i * 2 + 1]);
+            ((uint*)values_24)[i] = bf16x2_from_f32(values_23[i * 2], values_23[i * 2 + 1]);
         }
         __align__(16) uint halves_0_2[8];
-        UNROLL for (int i = 0; i < 8; i++) halves_0_2[i] = ((uint*)values_20)[i];
+        UNROLL for (int i = 0; i < 8; i++) halves_0_2[i] = ((uint*)values_24)[i];
         const float whole_4 = wholes[3];
         uint halves_4[8];
         halves_4[0] = codes_3[0];
@@ -318,29 +331,29 @@ extern "C" __global__ void __launch_bounds__(128) int8_linear_widened_sm_80(
         UNROLL for (int i = 0; i < 8; i++) {
             odd_4[i] = __uint_as_float((halves_4[i] & 0xff00u) ^ 0x47008000u) - (whole_4 + 32896.0f);
         }
-        float values_21[16];
-        values_21[0] = even_4[0];
-        values_21[1] = odd_4[0];
-        values_21[2] = even_4[1];
-        values_21[3] = odd_4[1];
-        values_21[4] = even_4[2];
-        values_21[5] = odd_4[2];
-        values_21[6] = even_4[3];
-        values_21[7] = odd_4[3];
-        values_21[8] = even_4[4];
-        values_21[9] = odd_4[4];
-        values_21[10] = even_4[5];
-        values_21[11] = odd_4[5];
-        values_21[12] = even_4[6];
-        values_21[13] = odd_4[6];
-        values_21[14] = even_4[7];
-        values_21[15] = odd_4[7];
-        __align__(16) ushort values_22[16];
+        float values_25[16];
+        values_25[0] = even_4[0];
+        values_25[1] = odd_4[0];
+        values_25[2] = even_4[1];
+        values_25[3] = odd_4[1];
+        values_25[4] = even_4[2];
+        values_25[5] = odd_4[2];
+        values_25[6] = even_4[3];
+        values_25[7] = odd_4[3];
+        values_25[8] = even_4[4];
+        values_25[9] = odd_4[4];
+        values_25[10] = even_4[5];
+        values_25[11] = odd_4[5];
+        values_25[12] = even_4[6];
+        values_25[13] = odd_4[6];
+        values_25[14] = even_4[7];
+        values_25[15] = odd_4[7];
+        __align__(16) ushort values_26[16];
         UNROLL for (int i = 0; i < 8; i++) {
-            ((uint*)values_22)[i] = bf16x2_from_f32(values_21[i * 2], values_21[i * 2 + 1]);
+            ((uint*)values_26)[i] = bf16x2_from_f32(values_25[i * 2], values_25[i * 2 + 1]);
         }
         __align__(16) uint halves_1_2[8];
-        UNROLL for (int i = 0; i < 8; i++) halves_1_2[i] = ((uint*)values_22)[i];
+        UNROLL for (int i = 0; i < 8; i++) halves_1_2[i] = ((uint*)values_26)[i];
         uint words_2[16];
         words_2[0] = halves_0_2[0];
         words_2[1] = halves_1_2[0];
@@ -358,11 +371,11 @@ extern "C" __global__ void __launch_bounds__(128) int8_linear_widened_sm_80(
         words_2[13] = halves_1_2[6];
         words_2[14] = halves_0_2[7];
         words_2[15] = halves_1_2[7];
-        float values_23[8];
-        UNROLL for (int i = 0; i < 8; i++) values_23[i] = 0.0f;
-        float values_24[8];
-        mma_16x16x64_bf16_bf16(values_24, words_2, held, values_23);
-        UNROLL for (int i = 0; i < 8; i++) totals_1[i] += values_24[i];
+        float values_27[8];
+        UNROLL for (int i = 0; i < 8; i++) values_27[i] = 0.0f;
+        float values_28[8];
+        mma_16x16x64_bf16_bf16(values_28, words_2, held, values_27);
+        UNROLL for (int i = 0; i < 8; i++) totals_1[i] += values_28[i];
     }
     float finite_sums[8];
     UNROLL for (int i = 0; i < 8; i++) {
@@ -398,9 +411,31 @@ extern "C" __global__ void __launch_bounds__(128) int8_linear_widened_sm_80(
         }
         const int out_row = top + token;
         const int out_col = left + row_2;
+        const int rows = top + token;
         const int cols = left + row_2;
+        float total_4 = total_3;
+        if (total_4 != total_4) {
+            total_4 = 0.0f;
+            int k = 0;
+            while (k < x_shape1 && !(total_4 != total_4)) {
+                float values[1];
+                UNROLL for (int i = 0; i < 1; i++) {
+                    values[i] = f32_from_bf16(rows < x_shape0 && (uint)(k + i) < (uint)x_shape1
+                        ? x[rows * x_stride0 + (k + i)] : 0);
+                }
+                float values_2[1];
+                UNROLL for (int i = 0; i < 1; i++) {
+                    values_2[i] = (float)(cols < w_shape0 && (uint)(k + i) < (uint)x_shape1
+                        ? w[cols * w_stride0 + (k + i)] : 0);
+                }
+                const float value_5 = cols < w_shape0 ? zero_points[cols] : 0.0f;
+                UNROLL for (int i = 0; i < 1; i++) values_2[i] -= value_5;
+                total_4 += values[0] * values_2[0];
+                k += 1;
+            }
+        }
         if (out_row < x_shape0 && out_col < w_shape0) {
-            out[out_row * out_stride0 + out_col] = total_3 * (cols < w_shape0 ? scales[cols] : 0.0f);
+            out[out_row * out_stride0 + out_col] = total_4 * (cols < w_shape0 ? scales[cols] : 0.0f);
         }
     }
 }
@@ -410,3 +445,4 @@ extern "C" __global__ void __launch_bounds__(128) int8_linear_widened_sm_80(
 #undef keep_whole_128
 #undef mma_16x16x64_bf16_bf16
 #undef bf16x2_from_f32
+#undef f32_from_bf16

@@ -17,11 +17,11 @@ typedef unsigned int uint;
 #define start_sum_64x256_i8 int8_mm_hopper_sm_90a__start_sum_64x256_i8
 #define await_product_128_i32 int8_mm_hopper_sm_90a__await_product_128_i32
 #define arrive_remote int8_mm_hopper_sm_90a__arrive_remote
+#define elect_lane int8_mm_hopper_sm_90a__elect_lane
+#define store_tile_2d int8_mm_hopper_sm_90a__store_tile_2d
 #define await_stores_0 int8_mm_hopper_sm_90a__await_stores_0
 #define bf16x2_from_f32 int8_mm_hopper_sm_90a__bf16x2_from_f32
 #define store_matrices_x4 int8_mm_hopper_sm_90a__store_matrices_x4
-#define elect_lane int8_mm_hopper_sm_90a__elect_lane
-#define store_tile_2d int8_mm_hopper_sm_90a__store_tile_2d
 #define full_proxy_fence int8_mm_hopper_sm_90a__full_proxy_fence
 #define set_registers_24 int8_mm_hopper_sm_90a__set_registers_24
 #define arrive_expecting_49152 int8_mm_hopper_sm_90a__arrive_expecting_49152
@@ -159,6 +159,20 @@ static __device__ __forceinline__ void arrive_remote(uint a, int b) {
         : "memory");
 }
 
+static __device__ __forceinline__ bool elect_lane(void) {
+    uint r;
+    asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(r));
+    return r;
+}
+
+static __device__ __forceinline__ void store_tile_2d(uint a, unsigned long long b, int c, int d) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%3, %2}], [%0]; cp.async.bulk.commit_group;"
+        :
+        : "r"(a), "l"(b), "r"(c), "r"(d)
+        : "memory");
+}
+
 static __device__ __forceinline__ void await_stores_0(void) {
     asm volatile("cp.async.bulk.wait_group.read 0;" : : : "memory");
 }
@@ -174,20 +188,6 @@ static __device__ __forceinline__ void store_matrices_x4(uint a, const uint* b) 
         "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
         :
         : "r"(a), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3])
-        : "memory");
-}
-
-static __device__ __forceinline__ bool elect_lane(void) {
-    uint r;
-    asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(r));
-    return r;
-}
-
-static __device__ __forceinline__ void store_tile_2d(uint a, unsigned long long b, int c, int d) {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%3, %2}], [%0]; cp.async.bulk.commit_group;"
-        :
-        : "r"(a), "l"(b), "r"(c), "r"(d)
         : "memory");
 }
 
@@ -238,15 +238,15 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) i
 ) {
     extern __shared__ __align__(1024) unsigned char shared_memory[];
     signed char* const a_tiles = (signed char*)(shared_memory + 0);
-    signed char* const w_tiles = (signed char*)(shared_memory + 49152);
-    ushort* const rooms = (ushort*)(shared_memory + 147456);
-    unsigned long long* const barriers = (unsigned long long*)(shared_memory + 212992);
-    unsigned long long* const barriers_2 = (unsigned long long*)(shared_memory + 213016);
+    signed char* const w_tiles = (signed char*)(shared_memory + 65536);
+    ushort* const rooms = (ushort*)(shared_memory + 196608);
+    unsigned long long* const barriers = (unsigned long long*)(shared_memory + 229376);
+    unsigned long long* const barriers_2 = (unsigned long long*)(shared_memory + 229408);
     const int group_x = (int)blockIdx.x;
     const int thread_id = (int)threadIdx.x;
+    const int plane_id = thread_id >> 5;
     const int lane = thread_id & 31;
     const int warpgroup = __shfl_sync(0xffffffffu, thread_id >> 7, 0);
-    const int plane_id = thread_id >> 5;
     if (thread_id == 0) {
         prefetch_map((unsigned long long)&out_map);
     }
@@ -263,13 +263,14 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) i
     const int value_2 = down * across;
     const int value_3 = max((int)gridDim.x >> 1, 1);
     if (thread_id == 0) {
-        UNROLL for (int i = 0; i < 3; i++) {
+        UNROLL for (int i = 0; i < 4; i++) {
             init_barrier_1((uint)__cvta_generic_to_shared(&barriers[i]));
             init_barrier_16((uint)__cvta_generic_to_shared(&barriers_2[i]));
         }
         proxy_fence();
     }
     cluster_barrier();
+    const int output_plane = __shfl_sync(0xffffffffu, plane_id, 0);
     await_previous_kernel();
     release_next_kernel();
     if (warpgroup < 2) {
@@ -295,7 +296,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) i
                 if (lane < 2) {
                     arrive_remote((uint)__cvta_generic_to_shared(&barriers_2[ring_stage]), lane);
                 }
-                const bool wraps = ring_stage == 2;
+                const bool wraps = ring_stage == 3;
                 ring_stage = wraps ? 0 : ring_stage + 1;
                 ring_phase = wraps ? ring_phase ^ 1 : ring_phase;
             }
@@ -308,201 +309,315 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) i
             const int at = band_number * 8 + within % height;
             const int at_2 = within / height;
             const int row = at * 2 + (group_x & 1);
-            const int top = row * 128;
-            const int left = at_2 * 256;
-            const int tops_0 = min(max(a_shape0 - 128, 0), top) + plane_id * 16;
-            const int repeated_rows = __shfl_sync(0xffffffffu, top - tops_0, 0);
+            const int origin_0 = row * 128;
+            const int top = min(max(a_shape0 - 128, 0), origin_0) + output_plane * 16;
+            const int strip_left = ((at_2 * 256) >> 8) * 256;
+            int values[64];
+            UNROLL for (int i = 0; i < 64; i++) values[i] = total[i];
+            int parked_top = 0;
+            int parked_left = 0;
+            int parked_unsent = 0;
+            while (parked_unsent > 0) {
+                int trickle_result_top;
+                int trickle_result_left;
+                int trickle_result_unsent;
+                if (parked_unsent == 0) {
+                    trickle_result_top = parked_top;
+                    trickle_result_left = parked_left;
+                    trickle_result_unsent = parked_unsent;
+                } else {
+                    const int slab = max(2 - parked_unsent, 0);
+                    if (elect_lane()) {
+                        store_tile_2d((uint)__cvta_generic_to_shared(&rooms[output_plane * 2048 + slab * 1024]),
+                            (unsigned long long)&out_map, parked_top, parked_left + slab * 64);
+                    }
+                    trickle_result_top = parked_top;
+                    trickle_result_left = parked_left;
+                    trickle_result_unsent = parked_unsent - 1;
+                }
+                parked_top = trickle_result_top;
+                parked_left = trickle_result_left;
+                parked_unsent = trickle_result_unsent;
+            }
+            const int repeated_rows = origin_0 - top;
+            int store_result_top;
+            int store_result_left;
+            int store_result_unsent;
             if (repeated_rows <= 0) {
-                const int rooms_offset = plane_id * 4096;
+                const int rooms_offset = output_plane * 2048;
                 await_stores_0();
                 __syncwarp();
                 int part[32];
-                UNROLL for (int i = 0; i < 32; i++) part[i] = total[i];
-                float values[32];
-                UNROLL for (int i = 0; i < 32; i++) values[i] = (float)part[i] * scale;
-                __align__(16) ushort values_2[32];
+                UNROLL for (int i = 0; i < 32; i++) part[i] = values[i];
+                float values_2[32];
+                UNROLL for (int i = 0; i < 32; i++) values_2[i] = (float)part[i] * scale;
+                __align__(16) ushort values_3[32];
                 UNROLL for (int i = 0; i < 16; i++) {
-                    ((uint*)values_2)[i] = bf16x2_from_f32(values[i * 2], values[i * 2 + 1]);
+                    ((uint*)values_3)[i] = bf16x2_from_f32(values_2[i * 2], values_2[i * 2 + 1]);
                 }
                 const int value_5 = (lane >> 3) * 2;
-                const int rooms_offset_2 =
-                    rooms_offset + (((value_5 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_5 >> 2) * 8;
-                const int value_6 = ((lane >> 3) + 4) * 2;
-                const int rooms_offset_3 =
-                    rooms_offset + (((value_6 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_6 >> 2) * 8;
-                const int value_7 = ((lane >> 3) + 8) * 2;
-                const int rooms_offset_4 =
-                    rooms_offset + (((value_7 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_7 >> 2) * 8;
-                const int value_8 = ((lane >> 3) + 12) * 2;
-                const int rooms_offset_5 =
-                    rooms_offset + (((value_8 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_8 >> 2) * 8;
-                __align__(16) uint values_3[16];
-                UNROLL for (int i = 0; i < 16; i++) values_3[i] = ((uint*)values_2)[i];
-                uint values_4[4];
-                UNROLL for (int i = 0; i < 4; i++) values_4[i] = values_3[i];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_2 ^
-                    (((rooms_offset_2 >> 6) & 7) * 8)]), values_4);
+                const int value_6 = (lane & 7) * 64 + (value_5 >> 2) * 8;
+                const int value_7 = ((lane >> 3) + 4) * 2;
+                const int value_8 = (lane & 7) * 64 + (value_7 >> 2) * 8;
+                const int value_9 = ((lane >> 3) + 8) * 2;
+                const int value_10 = (lane & 7) * 64 + (value_9 >> 2) * 8;
+                const int value_11 = ((lane >> 3) + 12) * 2;
+                const int value_12 = (lane & 7) * 64 + (value_11 >> 2) * 8;
+                __align__(16) uint values_4[16];
+                UNROLL for (int i = 0; i < 16; i++) values_4[i] = ((uint*)values_3)[i];
                 uint values_5[4];
-                UNROLL for (int i = 0; i < 4; i++) values_5[i] = values_3[i + 4];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_3 ^
-                    (((rooms_offset_3 >> 6) & 7) * 8)]), values_5);
+                UNROLL for (int i = 0; i < 4; i++) values_5[i] = values_4[i];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + ((value_5 >> 1) & 1) * 8 * 64 +
+                    (value_6 ^ ((value_6 >> 6) * 8))]), values_5);
                 uint values_6[4];
-                UNROLL for (int i = 0; i < 4; i++) values_6[i] = values_3[i + 8];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_4 ^
-                    (((rooms_offset_4 >> 6) & 7) * 8)]), values_6);
+                UNROLL for (int i = 0; i < 4; i++) values_6[i] = values_4[i + 4];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + ((value_7 >> 1) & 1) * 8 * 64 +
+                    (value_8 ^ ((value_8 >> 6) * 8))]), values_6);
                 uint values_7[4];
-                UNROLL for (int i = 0; i < 4; i++) values_7[i] = values_3[i + 12];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_5 ^
-                    (((rooms_offset_5 >> 6) & 7) * 8)]), values_7);
+                UNROLL for (int i = 0; i < 4; i++) values_7[i] = values_4[i + 8];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + ((value_9 >> 1) & 1) * 8 * 64 +
+                    (value_10 ^ ((value_10 >> 6) * 8))]), values_7);
+                uint values_8[4];
+                UNROLL for (int i = 0; i < 4; i++) values_8[i] = values_4[i + 12];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + ((value_11 >> 1) & 1) * 8 * 64 +
+                    (value_12 ^ ((value_12 >> 6) * 8))]), values_8);
                 int part_2[32];
-                UNROLL for (int i = 0; i < 32; i++) part_2[i] = total[i + 32];
-                float values_8[32];
-                UNROLL for (int i = 0; i < 32; i++) values_8[i] = (float)part_2[i] * scale;
-                __align__(16) ushort values_9[32];
+                UNROLL for (int i = 0; i < 32; i++) part_2[i] = values[i + 32];
+                float values_9[32];
+                UNROLL for (int i = 0; i < 32; i++) values_9[i] = (float)part_2[i] * scale;
+                __align__(16) ushort values_10[32];
                 UNROLL for (int i = 0; i < 16; i++) {
-                    ((uint*)values_9)[i] = bf16x2_from_f32(values_8[i * 2], values_8[i * 2 + 1]);
-                }
-                const int value_9 = (lane >> 3) * 2;
-                const int rooms_offset_6 =
-                    rooms_offset + 1024 + (((value_9 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_9 >> 2) * 8;
-                const int value_10 = ((lane >> 3) + 4) * 2;
-                const int rooms_offset_7 =
-                    rooms_offset + 1024 + (((value_10 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_10 >> 2) * 8;
-                const int value_11 = ((lane >> 3) + 8) * 2;
-                const int rooms_offset_8 =
-                    rooms_offset + 1024 + (((value_11 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_11 >> 2) * 8;
-                const int value_12 = ((lane >> 3) + 12) * 2;
-                const int rooms_offset_9 =
-                    rooms_offset + 1024 + (((value_12 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_12 >> 2) * 8;
-                __align__(16) uint values_10[16];
-                UNROLL for (int i = 0; i < 16; i++) values_10[i] = ((uint*)values_9)[i];
-                uint values_11[4];
-                UNROLL for (int i = 0; i < 4; i++) values_11[i] = values_10[i];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_6 ^
-                    (((rooms_offset_6 >> 6) & 7) * 8)]), values_11);
-                uint values_12[4];
-                UNROLL for (int i = 0; i < 4; i++) values_12[i] = values_10[i + 4];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_7 ^
-                    (((rooms_offset_7 >> 6) & 7) * 8)]), values_12);
-                uint values_13[4];
-                UNROLL for (int i = 0; i < 4; i++) values_13[i] = values_10[i + 8];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_8 ^
-                    (((rooms_offset_8 >> 6) & 7) * 8)]), values_13);
-                uint values_14[4];
-                UNROLL for (int i = 0; i < 4; i++) values_14[i] = values_10[i + 12];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_9 ^
-                    (((rooms_offset_9 >> 6) & 7) * 8)]), values_14);
-                int part_3[32];
-                UNROLL for (int i = 0; i < 32; i++) part_3[i] = total[i + 64];
-                float values_15[32];
-                UNROLL for (int i = 0; i < 32; i++) values_15[i] = (float)part_3[i] * scale;
-                __align__(16) ushort values_16[32];
-                UNROLL for (int i = 0; i < 16; i++) {
-                    ((uint*)values_16)[i] = bf16x2_from_f32(values_15[i * 2], values_15[i * 2 + 1]);
+                    ((uint*)values_10)[i] = bf16x2_from_f32(values_9[i * 2], values_9[i * 2 + 1]);
                 }
                 const int value_13 = (lane >> 3) * 2;
-                const int rooms_offset_10 =
-                    rooms_offset + 2048 + (((value_13 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_13 >> 2) * 8;
-                const int value_14 = ((lane >> 3) + 4) * 2;
-                const int rooms_offset_11 =
-                    rooms_offset + 2048 + (((value_14 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_14 >> 2) * 8;
-                const int value_15 = ((lane >> 3) + 8) * 2;
-                const int rooms_offset_12 =
-                    rooms_offset + 2048 + (((value_15 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_15 >> 2) * 8;
-                const int value_16 = ((lane >> 3) + 12) * 2;
-                const int rooms_offset_13 =
-                    rooms_offset + 2048 + (((value_16 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_16 >> 2) * 8;
-                __align__(16) uint values_17[16];
-                UNROLL for (int i = 0; i < 16; i++) values_17[i] = ((uint*)values_16)[i];
-                uint values_18[4];
-                UNROLL for (int i = 0; i < 4; i++) values_18[i] = values_17[i];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_10 ^
-                    (((rooms_offset_10 >> 6) & 7) * 8)]), values_18);
-                uint values_19[4];
-                UNROLL for (int i = 0; i < 4; i++) values_19[i] = values_17[i + 4];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_11 ^
-                    (((rooms_offset_11 >> 6) & 7) * 8)]), values_19);
-                uint values_20[4];
-                UNROLL for (int i = 0; i < 4; i++) values_20[i] = values_17[i + 8];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_12 ^
-                    (((rooms_offset_12 >> 6) & 7) * 8)]), values_20);
-                uint values_21[4];
-                UNROLL for (int i = 0; i < 4; i++) values_21[i] = values_17[i + 12];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_13 ^
-                    (((rooms_offset_13 >> 6) & 7) * 8)]), values_21);
-                int part_4[32];
-                UNROLL for (int i = 0; i < 32; i++) part_4[i] = total[i + 96];
-                float values_22[32];
-                UNROLL for (int i = 0; i < 32; i++) values_22[i] = (float)part_4[i] * scale;
-                __align__(16) ushort values_23[32];
-                UNROLL for (int i = 0; i < 16; i++) {
-                    ((uint*)values_23)[i] = bf16x2_from_f32(values_22[i * 2], values_22[i * 2 + 1]);
-                }
-                const int value_17 = (lane >> 3) * 2;
-                const int rooms_offset_14 =
-                    rooms_offset + 3072 + (((value_17 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_17 >> 2) * 8;
-                const int value_18 = ((lane >> 3) + 4) * 2;
-                const int rooms_offset_15 =
-                    rooms_offset + 3072 + (((value_18 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_18 >> 2) * 8;
-                const int value_19 = ((lane >> 3) + 8) * 2;
-                const int rooms_offset_16 =
-                    rooms_offset + 3072 + (((value_19 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_19 >> 2) * 8;
-                const int value_20 = ((lane >> 3) + 12) * 2;
-                const int rooms_offset_17 =
-                    rooms_offset + 3072 + (((value_20 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_20 >> 2) * 8;
-                __align__(16) uint values_24[16];
-                UNROLL for (int i = 0; i < 16; i++) values_24[i] = ((uint*)values_23)[i];
-                uint values_25[4];
-                UNROLL for (int i = 0; i < 4; i++) values_25[i] = values_24[i];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_14 ^
-                    (((rooms_offset_14 >> 6) & 7) * 8)]), values_25);
-                uint values_26[4];
-                UNROLL for (int i = 0; i < 4; i++) values_26[i] = values_24[i + 4];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_15 ^
-                    (((rooms_offset_15 >> 6) & 7) * 8)]), values_26);
-                uint values_27[4];
-                UNROLL for (int i = 0; i < 4; i++) values_27[i] = values_24[i + 8];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_16 ^
-                    (((rooms_offset_16 >> 6) & 7) * 8)]), values_27);
-                uint values_28[4];
-                UNROLL for (int i = 0; i < 4; i++) values_28[i] = values_24[i + 12];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_17 ^
-                    (((rooms_offset_17 >> 6) & 7) * 8)]), values_28);
+                const int value_14 = (lane & 7) * 64 + (value_13 >> 2) * 8;
+                const int value_15 = ((lane >> 3) + 4) * 2;
+                const int value_16 = (lane & 7) * 64 + (value_15 >> 2) * 8;
+                const int value_17 = ((lane >> 3) + 8) * 2;
+                const int value_18 = (lane & 7) * 64 + (value_17 >> 2) * 8;
+                const int value_19 = ((lane >> 3) + 12) * 2;
+                const int value_20 = (lane & 7) * 64 + (value_19 >> 2) * 8;
+                __align__(16) uint values_11[16];
+                UNROLL for (int i = 0; i < 16; i++) values_11[i] = ((uint*)values_10)[i];
+                uint values_12[4];
+                UNROLL for (int i = 0; i < 4; i++) values_12[i] = values_11[i];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + 1024 + ((value_13 >> 1) & 1) * 8
+                    * 64 + (value_14 ^ ((value_14 >> 6) * 8))]), values_12);
+                uint values_13[4];
+                UNROLL for (int i = 0; i < 4; i++) values_13[i] = values_11[i + 4];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + 1024 + ((value_15 >> 1) & 1) * 8
+                    * 64 + (value_16 ^ ((value_16 >> 6) * 8))]), values_13);
+                uint values_14[4];
+                UNROLL for (int i = 0; i < 4; i++) values_14[i] = values_11[i + 8];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + 1024 + ((value_17 >> 1) & 1) * 8
+                    * 64 + (value_18 ^ ((value_18 >> 6) * 8))]), values_14);
+                uint values_15[4];
+                UNROLL for (int i = 0; i < 4; i++) values_15[i] = values_11[i + 12];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + 1024 + ((value_19 >> 1) & 1) * 8
+                    * 64 + (value_20 ^ ((value_20 >> 6) * 8))]), values_15);
                 proxy_fence();
                 __syncwarp();
-                if (elect_lane()) {
-                    store_tile_2d((uint)__cvta_generic_to_shared(&rooms[rooms_offset]), (unsigned long long)&out_map,
-                        tops_0, left);
-                    store_tile_2d((uint)__cvta_generic_to_shared(&rooms[rooms_offset + 1024]),
-                        (unsigned long long)&out_map, tops_0, left + 64);
-                    store_tile_2d((uint)__cvta_generic_to_shared(&rooms[rooms_offset + 2048]),
-                        (unsigned long long)&out_map, tops_0, left + 128);
-                    store_tile_2d((uint)__cvta_generic_to_shared(&rooms[rooms_offset + 3072]),
-                        (unsigned long long)&out_map, tops_0, left + 192);
-                }
-            } else if (repeated_rows < 16) {
-                float values[128];
-                UNROLL for (int i = 0; i < 128; i++) values[i] = (float)total[i] * scale;
-                __align__(16) ushort finished[128];
-                UNROLL for (int i = 0; i < 64; i++) {
-                    ((uint*)finished)[i] = bf16x2_from_f32(values[i * 2], values[i * 2 + 1]);
-                }
-                const int value_5 = min(top, a_shape0);
-                const int value_6 = tops_0 - top;
-                int values_2[64];
-                UNROLL for (int i = 0; i < 64; i++) values_2[i] = i * 2;
-                const int value_7 = (lane & 3) * 2;
-                const int value_8 = lane >> 2;
-                UNROLL for (int i = 0; i < 64; i++) {
-                    if ((uint)(value_6 + (value_8 + ((values_2[i] >> 1) & 1) * 8)) < (uint)max(a_shape0 - value_5, 0)
-                        && left + (value_7 + (values_2[i] & 1) + (values_2[i] >> 2) * 8) < w_shape0) {
-                        *(uint*)&out[value_5 * out_stride0 + value_6 * out_stride0 + left +
-                            (value_8 + ((values_2[i] >> 1) & 1) * 8) * out_stride0 +
-                            (value_7 + (values_2[i] & 1) + (values_2[i] >> 2) * 8)] = ((uint*)finished)[i];
+                store_result_top = top;
+                store_result_left = strip_left;
+                store_result_unsent = 2;
+            } else {
+                if (repeated_rows < 16) {
+                    float values_2[64];
+                    UNROLL for (int i = 0; i < 64; i++) values_2[i] = (float)values[i] * scale;
+                    __align__(16) ushort finished[64];
+                    UNROLL for (int i = 0; i < 32; i++) {
+                        ((uint*)finished)[i] = bf16x2_from_f32(values_2[i * 2], values_2[i * 2 + 1]);
                     }
+                    const int value_5 = min(origin_0, a_shape0);
+                    const int value_6 = top - origin_0;
+                    int values_3[32];
+                    UNROLL for (int i = 0; i < 32; i++) values_3[i] = i * 2;
+                    const int value_7 = (lane & 3) * 2;
+                    const int value_8 = lane >> 2;
+                    UNROLL for (int i = 0; i < 32; i++) {
+                        if ((uint)(value_6 + (value_8 + ((values_3[i] >> 1) & 1) * 8)) <
+                            (uint)max(a_shape0 - value_5, 0)
+                            && strip_left + (value_7 + (values_3[i] & 1) + (values_3[i] >> 2) * 8) < w_shape0) {
+                            *(uint*)&out[value_5 * out_stride0 + value_6 * out_stride0 + strip_left +
+                                (value_8 + ((values_3[i] >> 1) & 1) * 8) * out_stride0 +
+                                (value_7 + (values_3[i] & 1) + (values_3[i] >> 2) * 8)] = ((uint*)finished)[i];
+                        }
+                    }
+                    full_proxy_fence();
+                    __syncwarp();
                 }
-                full_proxy_fence();
+                store_result_top = 0;
+                store_result_left = 0;
+                store_result_unsent = 0;
+            }
+            int parked_top_2 = store_result_top;
+            int parked_left_2 = store_result_left;
+            int parked_unsent_2 = store_result_unsent;
+            int values_2[64];
+            UNROLL for (int i = 0; i < 64; i++) values_2[i] = total[i + 64];
+            int parked_top_3 = parked_top_2;
+            int parked_left_3 = parked_left_2;
+            int parked_unsent_3 = parked_unsent_2;
+            while (parked_unsent_3 > 0) {
+                int trickle_result_top;
+                int trickle_result_left;
+                int trickle_result_unsent;
+                if (parked_unsent_3 == 0) {
+                    trickle_result_top = parked_top_3;
+                    trickle_result_left = parked_left_3;
+                    trickle_result_unsent = parked_unsent_3;
+                } else {
+                    const int slab = max(2 - parked_unsent_3, 0);
+                    if (elect_lane()) {
+                        store_tile_2d((uint)__cvta_generic_to_shared(&rooms[output_plane * 2048 + slab * 1024]),
+                            (unsigned long long)&out_map, parked_top_3, parked_left_3 + slab * 64);
+                    }
+                    trickle_result_top = parked_top_3;
+                    trickle_result_left = parked_left_3;
+                    trickle_result_unsent = parked_unsent_3 - 1;
+                }
+                parked_top_3 = trickle_result_top;
+                parked_left_3 = trickle_result_left;
+                parked_unsent_3 = trickle_result_unsent;
+            }
+            const int repeated_rows_2 = origin_0 - top;
+            int store_result_top_2;
+            int store_result_left_2;
+            int store_result_unsent_2;
+            if (repeated_rows_2 <= 0) {
+                const int rooms_offset = output_plane * 2048;
+                await_stores_0();
                 __syncwarp();
+                int part[32];
+                UNROLL for (int i = 0; i < 32; i++) part[i] = values_2[i];
+                float values_3[32];
+                UNROLL for (int i = 0; i < 32; i++) values_3[i] = (float)part[i] * scale;
+                __align__(16) ushort values_4[32];
+                UNROLL for (int i = 0; i < 16; i++) {
+                    ((uint*)values_4)[i] = bf16x2_from_f32(values_3[i * 2], values_3[i * 2 + 1]);
+                }
+                const int value_5 = (lane >> 3) * 2;
+                const int value_6 = (lane & 7) * 64 + (value_5 >> 2) * 8;
+                const int value_7 = ((lane >> 3) + 4) * 2;
+                const int value_8 = (lane & 7) * 64 + (value_7 >> 2) * 8;
+                const int value_9 = ((lane >> 3) + 8) * 2;
+                const int value_10 = (lane & 7) * 64 + (value_9 >> 2) * 8;
+                const int value_11 = ((lane >> 3) + 12) * 2;
+                const int value_12 = (lane & 7) * 64 + (value_11 >> 2) * 8;
+                __align__(16) uint values_5[16];
+                UNROLL for (int i = 0; i < 16; i++) values_5[i] = ((uint*)values_4)[i];
+                uint values_6[4];
+                UNROLL for (int i = 0; i < 4; i++) values_6[i] = values_5[i];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + ((value_5 >> 1) & 1) * 8 * 64 +
+                    (value_6 ^ ((value_6 >> 6) * 8))]), values_6);
+                uint values_7[4];
+                UNROLL for (int i = 0; i < 4; i++) values_7[i] = values_5[i + 4];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + ((value_7 >> 1) & 1) * 8 * 64 +
+                    (value_8 ^ ((value_8 >> 6) * 8))]), values_7);
+                uint values_8[4];
+                UNROLL for (int i = 0; i < 4; i++) values_8[i] = values_5[i + 8];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + ((value_9 >> 1) & 1) * 8 * 64 +
+                    (value_10 ^ ((value_10 >> 6) * 8))]), values_8);
+                uint values_9[4];
+                UNROLL for (int i = 0; i < 4; i++) values_9[i] = values_5[i + 12];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + ((value_11 >> 1) & 1) * 8 * 64 +
+                    (value_12 ^ ((value_12 >> 6) * 8))]), values_9);
+                int part_2[32];
+                UNROLL for (int i = 0; i < 32; i++) part_2[i] = values_2[i + 32];
+                float values_10[32];
+                UNROLL for (int i = 0; i < 32; i++) values_10[i] = (float)part_2[i] * scale;
+                __align__(16) ushort values_11[32];
+                UNROLL for (int i = 0; i < 16; i++) {
+                    ((uint*)values_11)[i] = bf16x2_from_f32(values_10[i * 2], values_10[i * 2 + 1]);
+                }
+                const int value_13 = (lane >> 3) * 2;
+                const int value_14 = (lane & 7) * 64 + (value_13 >> 2) * 8;
+                const int value_15 = ((lane >> 3) + 4) * 2;
+                const int value_16 = (lane & 7) * 64 + (value_15 >> 2) * 8;
+                const int value_17 = ((lane >> 3) + 8) * 2;
+                const int value_18 = (lane & 7) * 64 + (value_17 >> 2) * 8;
+                const int value_19 = ((lane >> 3) + 12) * 2;
+                const int value_20 = (lane & 7) * 64 + (value_19 >> 2) * 8;
+                __align__(16) uint values_12[16];
+                UNROLL for (int i = 0; i < 16; i++) values_12[i] = ((uint*)values_11)[i];
+                uint values_13[4];
+                UNROLL for (int i = 0; i < 4; i++) values_13[i] = values_12[i];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + 1024 + ((value_13 >> 1) & 1) * 8
+                    * 64 + (value_14 ^ ((value_14 >> 6) * 8))]), values_13);
+                uint values_14[4];
+                UNROLL for (int i = 0; i < 4; i++) values_14[i] = values_12[i + 4];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + 1024 + ((value_15 >> 1) & 1) * 8
+                    * 64 + (value_16 ^ ((value_16 >> 6) * 8))]), values_14);
+                uint values_15[4];
+                UNROLL for (int i = 0; i < 4; i++) values_15[i] = values_12[i + 8];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + 1024 + ((value_17 >> 1) & 1) * 8
+                    * 64 + (value_18 ^ ((value_18 >> 6) * 8))]), values_15);
+                uint values_16[4];
+                UNROLL for (int i = 0; i < 4; i++) values_16[i] = values_12[i + 12];
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + 1024 + ((value_19 >> 1) & 1) * 8
+                    * 64 + (value_20 ^ ((value_20 >> 6) * 8))]), values_16);
+                proxy_fence();
+                __syncwarp();
+                store_result_top_2 = top;
+                store_result_left_2 = strip_left + 128;
+                store_result_unsent_2 = 2;
+            } else {
+                if (repeated_rows_2 < 16) {
+                    float values_3[64];
+                    UNROLL for (int i = 0; i < 64; i++) values_3[i] = (float)values_2[i] * scale;
+                    __align__(16) ushort finished[64];
+                    UNROLL for (int i = 0; i < 32; i++) {
+                        ((uint*)finished)[i] = bf16x2_from_f32(values_3[i * 2], values_3[i * 2 + 1]);
+                    }
+                    const int value_5 = min(origin_0, a_shape0);
+                    const int value_6 = top - origin_0;
+                    int values_4[32];
+                    UNROLL for (int i = 0; i < 32; i++) values_4[i] = i * 2;
+                    const int value_7 = (lane & 3) * 2;
+                    const int value_8 = lane >> 2;
+                    UNROLL for (int i = 0; i < 32; i++) {
+                        if ((uint)(value_6 + (value_8 + ((values_4[i] >> 1) & 1) * 8)) <
+                            (uint)max(a_shape0 - value_5, 0)
+                            && strip_left + 128 + (value_7 + (values_4[i] & 1) + (values_4[i] >> 2) * 8) < w_shape0) {
+                            *(uint*)&out[value_5 * out_stride0 + value_6 * out_stride0 + (strip_left + 128) +
+                                (value_8 + ((values_4[i] >> 1) & 1) * 8) * out_stride0 +
+                                (value_7 + (values_4[i] & 1) + (values_4[i] >> 2) * 8)] = ((uint*)finished)[i];
+                        }
+                    }
+                    full_proxy_fence();
+                    __syncwarp();
+                }
+                store_result_top_2 = 0;
+                store_result_left_2 = 0;
+                store_result_unsent_2 = 0;
+            }
+            parked_top_2 = store_result_top_2;
+            parked_left_2 = store_result_left_2;
+            parked_unsent_2 = store_result_unsent_2;
+            int parked_top_4 = parked_top_2;
+            int parked_left_4 = parked_left_2;
+            int parked_unsent_4 = parked_unsent_2;
+            while (parked_unsent_4 > 0) {
+                int trickle_result_top;
+                int trickle_result_left;
+                int trickle_result_unsent;
+                if (parked_unsent_4 == 0) {
+                    trickle_result_top = parked_top_4;
+                    trickle_result_left = parked_left_4;
+                    trickle_result_unsent = parked_unsent_4;
+                } else {
+                    const int slab = max(2 - parked_unsent_4, 0);
+                    if (elect_lane()) {
+                        store_tile_2d((uint)__cvta_generic_to_shared(&rooms[output_plane * 2048 + slab * 1024]),
+                            (unsigned long long)&out_map, parked_top_4, parked_left_4 + slab * 64);
+                    }
+                    trickle_result_top = parked_top_4;
+                    trickle_result_left = parked_left_4;
+                    trickle_result_unsent = parked_unsent_4 - 1;
+                }
+                parked_top_4 = trickle_result_top;
+                parked_left_4 = trickle_result_left;
+                parked_unsent_4 = trickle_result_unsent;
             }
         }
     } else {
@@ -535,7 +650,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) i
                         left + value_5, k);
                     load_tile_2d((uint)__cvta_generic_to_shared(&a_tiles[ring_stage * 16384]),
                         (unsigned long long)&a_map, (uint)__cvta_generic_to_shared(&barriers[ring_stage]), top, k);
-                    const bool wraps = ring_stage == 2;
+                    const bool wraps = ring_stage == 3;
                     ring_stage = wraps ? 0 : ring_stage + 1;
                     ring_phase = wraps ? ring_phase ^ 1 : ring_phase;
                 }
@@ -559,11 +674,11 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) i
 #undef start_sum_64x256_i8
 #undef await_product_128_i32
 #undef arrive_remote
+#undef elect_lane
+#undef store_tile_2d
 #undef await_stores_0
 #undef bf16x2_from_f32
 #undef store_matrices_x4
-#undef elect_lane
-#undef store_tile_2d
 #undef full_proxy_fence
 #undef set_registers_24
 #undef arrive_expecting_49152

@@ -84,29 +84,29 @@ extern "C" __global__ void __launch_bounds__(256) linear_decode_sm_89(
     UNROLL for (int i = 0; i < 4; i++) rows[i] = (lane >> 2) + (i >> 1) * 8;
     UNROLL for (int i = 0; i < 4; i++) rows[i] = (i >> 2) * 16;
     for (int k = plane_id * 128; k < a_shape1; k += 1024) {
+        const int at = k + (lane & 3) * 16;
         const int w_row = left + (lane >> 2);
-        const int w_col = k + (lane & 3) * 16;
         __align__(16) uchar values[16];
-        *(uint4*)values = keep_whole_128(w_row < w_shape0 && w_col < a_shape1
-            ? *(const uint4*)&w[w_row * w_stride0 + w_col] : uint4{});
+        *(uint4*)values = keep_whole_128(w_row < w_shape0 && at < a_shape1 ? *(const uint4*)&w[w_row * w_stride0 + at]
+            : uint4{});
+        const int at_2 = k + 64 + (lane & 3) * 16;
         const int w_row_2 = left + (lane >> 2);
-        const int w_col_2 = k + 64 + (lane & 3) * 16;
         __align__(16) uchar values_2[16];
-        *(uint4*)values_2 = keep_whole_128(w_row_2 < w_shape0 && w_col_2 < a_shape1
-            ? *(const uint4*)&w[w_row_2 * w_stride0 + w_col_2] : uint4{});
+        *(uint4*)values_2 = keep_whole_128(w_row_2 < w_shape0 && at_2 < a_shape1
+            ? *(const uint4*)&w[w_row_2 * w_stride0 + at_2] : uint4{});
         __align__(16) uchar values_3[32];
         UNROLL for (int i = 0; i < 16; i++) values_3[i] = values[i];
         UNROLL for (int i = 0; i < 16; i++) values_3[16 + i] = values_2[i];
+        const int at_3 = k + (lane & 3) * 16;
         const int w_row_3 = left + 8 + (lane >> 2);
-        const int w_col_3 = k + (lane & 3) * 16;
         __align__(16) uchar values_4[16];
-        *(uint4*)values_4 = keep_whole_128(w_row_3 < w_shape0 && w_col_3 < a_shape1
-            ? *(const uint4*)&w[w_row_3 * w_stride0 + w_col_3] : uint4{});
+        *(uint4*)values_4 = keep_whole_128(w_row_3 < w_shape0 && at_3 < a_shape1
+            ? *(const uint4*)&w[w_row_3 * w_stride0 + at_3] : uint4{});
+        const int at_4 = k + 64 + (lane & 3) * 16;
         const int w_row_4 = left + 8 + (lane >> 2);
-        const int w_col_4 = k + 64 + (lane & 3) * 16;
         __align__(16) uchar values_5[16];
-        *(uint4*)values_5 = keep_whole_128(w_row_4 < w_shape0 && w_col_4 < a_shape1
-            ? *(const uint4*)&w[w_row_4 * w_stride0 + w_col_4] : uint4{});
+        *(uint4*)values_5 = keep_whole_128(w_row_4 < w_shape0 && at_4 < a_shape1
+            ? *(const uint4*)&w[w_row_4 * w_stride0 + at_4] : uint4{});
         __align__(16) uchar values_6[32];
         UNROLL for (int i = 0; i < 16; i++) values_6[i] = values_4[i];
         UNROLL for (int i = 0; i < 16; i++) values_6[16 + i] = values_5[i];
@@ -119,21 +119,21 @@ extern "C" __global__ void __launch_bounds__(256) linear_decode_sm_89(
         UNROLL for (int i = 0; i < 16; i++) {
             current[i] = words[(word[i] >> 4) * 16 + (word[i] & 1) * 8 + (word[i] >> 1)];
         }
+        const int at_5 = k + (lane & 3) * 16;
         const int a_row = top + (lane >> 2);
-        const int a_col = k + (lane & 3) * 16;
         __align__(16) ushort values_7[16];
         UNROLL for (int i = 0; i < 2; i++) {
             ((uint4*)values_7)[i] =
-                keep_whole_128(a_row < a_shape0 && a_col + i * 8 < a_shape1
-                ? *(const uint4*)&a[a_row * a_stride0 + (a_col + i * 8)] : uint4{});
+                keep_whole_128(a_row < a_shape0 && at_5 + i * 8 < a_shape1
+                ? *(const uint4*)&a[a_row * a_stride0 + (at_5 + i * 8)] : uint4{});
         }
+        const int at_6 = k + 64 + (lane & 3) * 16;
         const int a_row_2 = top + (lane >> 2);
-        const int a_col_2 = k + 64 + (lane & 3) * 16;
         __align__(16) ushort values_8[16];
         UNROLL for (int i = 0; i < 2; i++) {
             ((uint4*)values_8)[i] =
-                keep_whole_128(a_row_2 < a_shape0 && a_col_2 + i * 8 < a_shape1
-                ? *(const uint4*)&a[a_row_2 * a_stride0 + (a_col_2 + i * 8)] : uint4{});
+                keep_whole_128(a_row_2 < a_shape0 && at_6 + i * 8 < a_shape1
+                ? *(const uint4*)&a[a_row_2 * a_stride0 + (at_6 + i * 8)] : uint4{});
         }
         __align__(16) ushort inputs_0[32];
         UNROLL for (int i = 0; i < 16; i++) inputs_0[i] = values_7[i];

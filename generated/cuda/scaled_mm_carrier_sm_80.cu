@@ -93,19 +93,20 @@ extern "C" __global__ void __launch_bounds__(128) scaled_mm_carrier_sm_80(
     const int scales_tops_0 = top + row;
     const int scales_tops_1 = top + row + 16;
     const int scales_left = left + col;
-    const int quad_ = lane >> 2;
-    const int rows_0 = scales_tops_0 + quad_;
-    const int rows_1 = scales_tops_0 + 8 + quad_;
-    const int rows_2 = scales_tops_1 + quad_;
-    const int rows_3 = scales_tops_1 + 8 + quad_;
+    const int rows_0 = scales_tops_0 + (lane >> 2);
+    const int rows_1 = scales_tops_0 + 8 + (lane >> 2);
+    const int rows_2 = scales_tops_1 + (lane >> 2);
+    const int rows_3 = scales_tops_1 + 8 + (lane >> 2);
     const int ks_0 = (lane & 3) * 128;
-    float upcoming_0_rows[4];
-    upcoming_0_rows[0] = a_scales[min(rows_0, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
-    upcoming_0_rows[1] = a_scales[min(rows_1, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
-    upcoming_0_rows[2] = a_scales[min(rows_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
-    upcoming_0_rows[3] = a_scales[min(rows_3, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
-    float upcoming_0_segments[1];
-    upcoming_0_segments[0] =
+    float upcoming_0_rows_0 =
+        a_scales[min(rows_0, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
+    float upcoming_0_rows_1 =
+        a_scales[min(rows_1, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
+    float upcoming_0_rows_2 =
+        a_scales[min(rows_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
+    float upcoming_0_rows_3 =
+        a_scales[min(rows_3, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
+    float upcoming_0_blocks_0 =
         w_scales[min(scales_left >> 7, w_scales_shape0 - 1) * w_scales_stride0 + min(ks_0 >> 7, w_scales_shape1 - 1)];
     float total[32];
     UNROLL for (int i = 0; i < 32; i++) total[i] = 0.0f;
@@ -148,478 +149,675 @@ extern "C" __global__ void __launch_bounds__(128) scaled_mm_carrier_sm_80(
     __align__(16) ushort values_8[8];
     UNROLL for (int i = 0; i < 8; i++) values_8[i] = values_6[i + 8];
     *(uint4*)&w_tiles[row_5 * 40 + (along_4 * 8 + 16)] = *(uint4*)values_8;
+    int stage = 0;
+    int free = 1;
     #pragma unroll 1
     for (int first = 0; first < turns; first += 4) {
-        float fetched_0_rows[4];
-        UNROLL for (int i = 0; i < 4; i++) fetched_0_rows[i] = upcoming_0_rows[i];
-        float fetched_0_segments[1];
-        UNROLL for (int i = 0; i < 1; i++) fetched_0_segments[i] = upcoming_0_segments[i];
-        const int quad_2 = lane >> 2;
-        const int rows_0_2 = scales_tops_0 + quad_2;
-        const int rows_1_2 = scales_tops_0 + 8 + quad_2;
-        const int rows_2_2 = scales_tops_1 + quad_2;
-        const int rows_3_2 = scales_tops_1 + 8 + quad_2;
+        const float fetched_0_rows_0 = upcoming_0_rows_0;
+        const float fetched_0_rows_1 = upcoming_0_rows_1;
+        const float fetched_0_rows_2 = upcoming_0_rows_2;
+        const float fetched_0_rows_3 = upcoming_0_rows_3;
+        const float fetched_0_blocks_0 = upcoming_0_blocks_0;
+        const int rows_0_2 = scales_tops_0 + (lane >> 2);
+        const int rows_1_2 = scales_tops_0 + 8 + (lane >> 2);
+        const int rows_2_2 = scales_tops_1 + (lane >> 2);
+        const int rows_3_2 = scales_tops_1 + 8 + (lane >> 2);
         const int ks_0_2 = (first + 4 + (lane & 3)) * 128;
-        upcoming_0_rows[0] = a_scales[min(rows_0_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
+        upcoming_0_rows_0 = a_scales[min(rows_0_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
             a_scales_shape1 - 1)];
-        upcoming_0_rows[1] = a_scales[min(rows_1_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
+        upcoming_0_rows_1 = a_scales[min(rows_1_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
             a_scales_shape1 - 1)];
-        upcoming_0_rows[2] = a_scales[min(rows_2_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
+        upcoming_0_rows_2 = a_scales[min(rows_2_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
             a_scales_shape1 - 1)];
-        upcoming_0_rows[3] = a_scales[min(rows_3_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
+        upcoming_0_rows_3 = a_scales[min(rows_3_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
             a_scales_shape1 - 1)];
-        upcoming_0_segments[0] =
+        upcoming_0_blocks_0 =
             w_scales[min(scales_left >> 7, w_scales_shape0 - 1) * w_scales_stride0 + min(ks_0_2 >> 7,
             w_scales_shape1 - 1)];
         #pragma unroll 1
         for (int turn = first; turn < min(first + 4, turns); turn++) {
             float partial[32];
             UNROLL for (int i = 0; i < 32; i++) partial[i] = 0.0f;
-            const int step = turn * 4;
             __syncthreads();
-            const int value_2 = (step + 1) * 32;
+            const int a_tiles_offset = stage * 2560 + row * 40;
+            const int w_tiles_offset = stage * 2560 + col * 40;
+            const int value_2 = (lane >> 3) * 2;
+            const int value_3 = ((lane >> 3) + 4) * 2;
+            const int value_4 = ((lane >> 3) + 8) * 2;
+            const int value_5 = ((lane >> 3) + 12) * 2;
+            uint values_9[4];
+            load_matrices_x4(values_9,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset + (((value_2 >> 1) & 1) * 8 + (lane & 7)) * 40 +
+                (value_2 >> 2) * 8]));
+            uint values_10[4];
+            load_matrices_x4(values_10,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset + (((value_3 >> 1) & 1) * 8 + (lane & 7)) * 40 +
+                (((value_3 >> 2) & 1) * 8 + 16)]));
+            uint values_11[4];
+            load_matrices_x4(values_11,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset + (((value_4 >> 1) & 1) * 8 + 16 + (lane & 7)) *
+                40 + ((value_4 >> 2) & 1) * 8]));
+            uint values_12[4];
+            load_matrices_x4(values_12,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset + (((value_5 >> 1) & 1) * 8 + 16 + (lane & 7)) *
+                40 + (((value_5 >> 2) & 1) * 8 + 16)]));
+            uint operands_0[16];
+            UNROLL for (int i = 0; i < 4; i++) operands_0[i] = values_9[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_0[4 + i] = values_10[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_0[8 + i] = values_11[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_0[12 + i] = values_12[i];
+            uint values_13[4];
+            load_matrices_x4(values_13,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset + (((lane >> 3) * 2) >> 1) * 8 + (lane & 7) *
+                40]));
+            uint values_14[4];
+            load_matrices_x4(values_14,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset + (((((lane >> 3) + 4) * 2) >> 1) & 3) * 8 +
+                ((lane & 7) + 8) * 40]));
+            uint values_15[4];
+            load_matrices_x4(values_15,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset + (((((lane >> 3) + 8) * 2) >> 1) & 3) * 8 +
+                ((lane & 7) + 16) * 40]));
+            uint values_16[4];
+            load_matrices_x4(values_16,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset + (((((lane >> 3) + 12) * 2) >> 1) & 3) * 8 +
+                ((lane & 7) + 24) * 40]));
+            uint operands_1[16];
+            UNROLL for (int i = 0; i < 4; i++) operands_1[i] = values_13[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_1[4 + i] = values_14[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_1[8 + i] = values_15[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_1[12 + i] = values_16[i];
+            const int step = turn * 4 + 1;
+            const int value_6 = step * 32;
             const int row_6 = thread_id >> 1;
             const int along_5 = thread_id & 1;
             const int a_col_2 = along_5 * 16;
             __align__(16) uchar chunks_0_0_2[16];
             *(uint4*)chunks_0_0_2 =
-                keep_whole_128(top + row_6 < a_shape0 && value_2 + a_col_2 < a_shape1
-                ? *(const uint4*)&a[top * a_stride0 + value_2 + row_6 * a_stride0 + a_col_2] : uint4{});
-            const int value_3 = (step + 1) * 32;
+                keep_whole_128(top + row_6 < a_shape0 && value_6 + a_col_2 < a_shape1
+                ? *(const uint4*)&a[top * a_stride0 + value_6 + row_6 * a_stride0 + a_col_2] : uint4{});
+            const int value_7 = step * 32;
             const int row_7 = thread_id >> 1;
             const int along_6 = thread_id & 1;
             const int w_col_2 = along_6 * 16;
             __align__(16) uchar chunks_1_0_2[16];
             *(uint4*)chunks_1_0_2 =
-                keep_whole_128(left + row_7 < w_shape0 && value_3 + w_col_2 < a_shape1
-                ? *(const uint4*)&w[left * w_stride0 + value_3 + row_7 * w_stride0 + w_col_2] : uint4{});
+                keep_whole_128(left + row_7 < w_shape0 && value_7 + w_col_2 < a_shape1
+                ? *(const uint4*)&w[left * w_stride0 + value_7 + row_7 * w_stride0 + w_col_2] : uint4{});
             __syncwarp();
-            const int a_tiles_offset = row * 40;
-            const int w_tiles_offset = col * 40;
-            float total_2[32];
-            UNROLL for (int i = 0; i < 32; i++) total_2[i] = partial[i];
-            UNROLL for (int k = 0; k < 32; k += 32) {
+            mma_32x32x32_f16_f16(partial, operands_0, operands_1, partial);
+            #pragma unroll 1
+            for (int k = 32; k < 32; k += 32) {
                 const int a_tiles_offset_2 = a_tiles_offset + k;
-                const int value_4 = (lane >> 3) * 2;
-                const int value_5 = ((lane >> 3) + 4) * 2;
-                const int value_6 = ((lane >> 3) + 8) * 2;
-                const int value_7 = ((lane >> 3) + 12) * 2;
-                uint values_9[4];
-                load_matrices_x4(values_9,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_2 + (((value_4 >> 1) & 1) * 8 + (lane & 7))
-                    * 40 + (value_4 >> 2) * 8]));
-                uint values_10[4];
-                load_matrices_x4(values_10,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_2 + (((value_5 >> 1) & 1) * 8 + (lane & 7))
-                    * 40 + (((value_5 >> 2) & 1) * 8 + 16)]));
-                uint values_11[4];
-                load_matrices_x4(values_11,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_2 +
-                    (((value_6 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + ((value_6 >> 2) & 1) * 8]));
-                uint values_12[4];
-                load_matrices_x4(values_12,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_2 +
-                    (((value_7 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + (((value_7 >> 2) & 1) * 8 + 16)]));
-                uint values_13[16];
-                UNROLL for (int i = 0; i < 4; i++) values_13[i] = values_9[i];
-                UNROLL for (int i = 0; i < 4; i++) values_13[4 + i] = values_10[i];
-                UNROLL for (int i = 0; i < 4; i++) values_13[8 + i] = values_11[i];
-                UNROLL for (int i = 0; i < 4; i++) values_13[12 + i] = values_12[i];
-                const int w_tiles_offset_2 = w_tiles_offset + k;
-                uint values_14[4];
-                load_matrices_x4(values_14,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_2 + (((lane >> 3) * 2) >> 1) * 8 +
-                    (lane & 7) * 40]));
-                uint values_15[4];
-                load_matrices_x4(values_15,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_2 + (((((lane >> 3) + 4) * 2) >> 1) & 3) * 8
-                    + ((lane & 7) + 8) * 40]));
-                uint values_16[4];
-                load_matrices_x4(values_16,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_2 + (((((lane >> 3) + 8) * 2) >> 1) & 3) * 8
-                    + ((lane & 7) + 16) * 40]));
+                const int value_8 = (lane >> 3) * 2;
+                const int value_9 = ((lane >> 3) + 4) * 2;
+                const int value_10 = ((lane >> 3) + 8) * 2;
+                const int value_11 = ((lane >> 3) + 12) * 2;
                 uint values_17[4];
                 load_matrices_x4(values_17,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_2 + (((((lane >> 3) + 12) * 2) >> 1) & 3) *
-                    8 + ((lane & 7) + 24) * 40]));
-                uint values_18[16];
-                UNROLL for (int i = 0; i < 4; i++) values_18[i] = values_14[i];
-                UNROLL for (int i = 0; i < 4; i++) values_18[4 + i] = values_15[i];
-                UNROLL for (int i = 0; i < 4; i++) values_18[8 + i] = values_16[i];
-                UNROLL for (int i = 0; i < 4; i++) values_18[12 + i] = values_17[i];
-                mma_32x32x32_f16_f16(total_2, values_13, values_18, total_2);
-            }
-            UNROLL for (int i = 0; i < 32; i++) partial[i] = total_2[i];
-            const int stage = (step + 1) & 1;
-            const int row_8 = thread_id >> 1;
-            const int along_7 = thread_id & 1;
-            float values_9[16];
-            UNROLL for (int i = 0; i < 16; i++) values_9[i] = f32_from_e4m3(chunks_0_0_2[i]);
-            __align__(16) ushort values_10[16];
-            UNROLL for (int i = 0; i < 8; i++) {
-                ((uint*)values_10)[i] = f16x2_from_f32(values_9[i * 2], values_9[i * 2 + 1]);
-            }
-            __align__(16) ushort values_11[8];
-            UNROLL for (int i = 0; i < 8; i++) values_11[i] = values_10[i];
-            *(uint4*)&a_tiles[stage * 2560 + row_8 * 40 + along_7 * 8] = *(uint4*)values_11;
-            __align__(16) ushort values_12[8];
-            UNROLL for (int i = 0; i < 8; i++) values_12[i] = values_10[i + 8];
-            *(uint4*)&a_tiles[stage * 2560 + row_8 * 40 + (along_7 * 8 + 16)] = *(uint4*)values_12;
-            const int stage_2 = (step + 1) & 1;
-            const int row_9 = thread_id >> 1;
-            const int along_8 = thread_id & 1;
-            float values_13[16];
-            UNROLL for (int i = 0; i < 16; i++) values_13[i] = f32_from_e4m3(chunks_1_0_2[i]);
-            __align__(16) ushort values_14[16];
-            UNROLL for (int i = 0; i < 8; i++) {
-                ((uint*)values_14)[i] = f16x2_from_f32(values_13[i * 2], values_13[i * 2 + 1]);
-            }
-            __align__(16) ushort values_15[8];
-            UNROLL for (int i = 0; i < 8; i++) values_15[i] = values_14[i];
-            *(uint4*)&w_tiles[stage_2 * 2560 + row_9 * 40 + along_8 * 8] = *(uint4*)values_15;
-            __align__(16) ushort values_16[8];
-            UNROLL for (int i = 0; i < 8; i++) values_16[i] = values_14[i + 8];
-            *(uint4*)&w_tiles[stage_2 * 2560 + row_9 * 40 + (along_8 * 8 + 16)] = *(uint4*)values_16;
-            const int step_2 = turn * 4 + 1;
-            __syncthreads();
-            const int value_4 = (step_2 + 1) * 32;
-            const int row_10 = thread_id >> 1;
-            const int along_9 = thread_id & 1;
-            const int a_col_3 = along_9 * 16;
-            __align__(16) uchar chunks_0_0_3[16];
-            *(uint4*)chunks_0_0_3 =
-                keep_whole_128(top + row_10 < a_shape0 && value_4 + a_col_3 < a_shape1
-                ? *(const uint4*)&a[top * a_stride0 + value_4 + row_10 * a_stride0 + a_col_3] : uint4{});
-            const int value_5 = (step_2 + 1) * 32;
-            const int row_11 = thread_id >> 1;
-            const int along_10 = thread_id & 1;
-            const int w_col_3 = along_10 * 16;
-            __align__(16) uchar chunks_1_0_3[16];
-            *(uint4*)chunks_1_0_3 =
-                keep_whole_128(left + row_11 < w_shape0 && value_5 + w_col_3 < a_shape1
-                ? *(const uint4*)&w[left * w_stride0 + value_5 + row_11 * w_stride0 + w_col_3] : uint4{});
-            __syncwarp();
-            const int a_tiles_offset_2 = (step_2 & 1) * 2560 + row * 40;
-            const int w_tiles_offset_2 = (step_2 & 1) * 2560 + col * 40;
-            float total_3[32];
-            UNROLL for (int i = 0; i < 32; i++) total_3[i] = partial[i];
-            UNROLL for (int k = 0; k < 32; k += 32) {
-                const int a_tiles_offset_3 = a_tiles_offset_2 + k;
-                const int value_6 = (lane >> 3) * 2;
-                const int value_7 = ((lane >> 3) + 4) * 2;
-                const int value_8 = ((lane >> 3) + 8) * 2;
-                const int value_9 = ((lane >> 3) + 12) * 2;
-                uint values_17[4];
-                load_matrices_x4(values_17,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_3 + (((value_6 >> 1) & 1) * 8 + (lane & 7))
-                    * 40 + (value_6 >> 2) * 8]));
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_2 + (((value_8 >> 1) & 1) * 8 + (lane & 7))
+                    * 40 + (value_8 >> 2) * 8]));
                 uint values_18[4];
                 load_matrices_x4(values_18,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_3 + (((value_7 >> 1) & 1) * 8 + (lane & 7))
-                    * 40 + (((value_7 >> 2) & 1) * 8 + 16)]));
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_2 + (((value_9 >> 1) & 1) * 8 + (lane & 7))
+                    * 40 + (((value_9 >> 2) & 1) * 8 + 16)]));
                 uint values_19[4];
                 load_matrices_x4(values_19,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_3 +
-                    (((value_8 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + ((value_8 >> 2) & 1) * 8]));
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_2 +
+                    (((value_10 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + ((value_10 >> 2) & 1) * 8]));
                 uint values_20[4];
                 load_matrices_x4(values_20,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_3 +
-                    (((value_9 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + (((value_9 >> 2) & 1) * 8 + 16)]));
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_2 +
+                    (((value_11 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + (((value_11 >> 2) & 1) * 8 + 16)]));
                 uint values_21[16];
                 UNROLL for (int i = 0; i < 4; i++) values_21[i] = values_17[i];
                 UNROLL for (int i = 0; i < 4; i++) values_21[4 + i] = values_18[i];
                 UNROLL for (int i = 0; i < 4; i++) values_21[8 + i] = values_19[i];
                 UNROLL for (int i = 0; i < 4; i++) values_21[12 + i] = values_20[i];
-                const int w_tiles_offset_3 = w_tiles_offset_2 + k;
+                const int w_tiles_offset_2 = w_tiles_offset + k;
                 uint values_22[4];
                 load_matrices_x4(values_22,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_3 + (((lane >> 3) * 2) >> 1) * 8 +
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_2 + (((lane >> 3) * 2) >> 1) * 8 +
                     (lane & 7) * 40]));
                 uint values_23[4];
                 load_matrices_x4(values_23,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_3 + (((((lane >> 3) + 4) * 2) >> 1) & 3) * 8
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_2 + (((((lane >> 3) + 4) * 2) >> 1) & 3) * 8
                     + ((lane & 7) + 8) * 40]));
                 uint values_24[4];
                 load_matrices_x4(values_24,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_3 + (((((lane >> 3) + 8) * 2) >> 1) & 3) * 8
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_2 + (((((lane >> 3) + 8) * 2) >> 1) & 3) * 8
                     + ((lane & 7) + 16) * 40]));
                 uint values_25[4];
                 load_matrices_x4(values_25,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_3 + (((((lane >> 3) + 12) * 2) >> 1) & 3) *
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_2 + (((((lane >> 3) + 12) * 2) >> 1) & 3) *
                     8 + ((lane & 7) + 24) * 40]));
                 uint values_26[16];
                 UNROLL for (int i = 0; i < 4; i++) values_26[i] = values_22[i];
                 UNROLL for (int i = 0; i < 4; i++) values_26[4 + i] = values_23[i];
                 UNROLL for (int i = 0; i < 4; i++) values_26[8 + i] = values_24[i];
                 UNROLL for (int i = 0; i < 4; i++) values_26[12 + i] = values_25[i];
-                mma_32x32x32_f16_f16(total_3, values_21, values_26, total_3);
+                mma_32x32x32_f16_f16(partial, values_21, values_26, partial);
             }
-            UNROLL for (int i = 0; i < 32; i++) partial[i] = total_3[i];
-            const int stage_3 = (step_2 + 1) & 1;
-            const int row_12 = thread_id >> 1;
-            const int along_11 = thread_id & 1;
+            const int row_8 = thread_id >> 1;
+            const int along_7 = thread_id & 1;
             float values_17[16];
-            UNROLL for (int i = 0; i < 16; i++) values_17[i] = f32_from_e4m3(chunks_0_0_3[i]);
+            UNROLL for (int i = 0; i < 16; i++) values_17[i] = f32_from_e4m3(chunks_0_0_2[i]);
             __align__(16) ushort values_18[16];
             UNROLL for (int i = 0; i < 8; i++) {
                 ((uint*)values_18)[i] = f16x2_from_f32(values_17[i * 2], values_17[i * 2 + 1]);
             }
             __align__(16) ushort values_19[8];
             UNROLL for (int i = 0; i < 8; i++) values_19[i] = values_18[i];
-            *(uint4*)&a_tiles[stage_3 * 2560 + row_12 * 40 + along_11 * 8] = *(uint4*)values_19;
+            if ((uint)free < 2u) *(uint4*)&a_tiles[free * 2560 + row_8 * 40 + along_7 * 8] = *(uint4*)values_19;
             __align__(16) ushort values_20[8];
             UNROLL for (int i = 0; i < 8; i++) values_20[i] = values_18[i + 8];
-            *(uint4*)&a_tiles[stage_3 * 2560 + row_12 * 40 + (along_11 * 8 + 16)] = *(uint4*)values_20;
-            const int stage_4 = (step_2 + 1) & 1;
-            const int row_13 = thread_id >> 1;
-            const int along_12 = thread_id & 1;
+            if ((uint)free < 2u) *(uint4*)&a_tiles[free * 2560 + row_8 * 40 + (along_7 * 8 + 16)] = *(uint4*)values_20;
+            const int row_9 = thread_id >> 1;
+            const int along_8 = thread_id & 1;
             float values_21[16];
-            UNROLL for (int i = 0; i < 16; i++) values_21[i] = f32_from_e4m3(chunks_1_0_3[i]);
+            UNROLL for (int i = 0; i < 16; i++) values_21[i] = f32_from_e4m3(chunks_1_0_2[i]);
             __align__(16) ushort values_22[16];
             UNROLL for (int i = 0; i < 8; i++) {
                 ((uint*)values_22)[i] = f16x2_from_f32(values_21[i * 2], values_21[i * 2 + 1]);
             }
             __align__(16) ushort values_23[8];
             UNROLL for (int i = 0; i < 8; i++) values_23[i] = values_22[i];
-            *(uint4*)&w_tiles[stage_4 * 2560 + row_13 * 40 + along_12 * 8] = *(uint4*)values_23;
+            if ((uint)free < 2u) *(uint4*)&w_tiles[free * 2560 + row_9 * 40 + along_8 * 8] = *(uint4*)values_23;
             __align__(16) ushort values_24[8];
             UNROLL for (int i = 0; i < 8; i++) values_24[i] = values_22[i + 8];
-            *(uint4*)&w_tiles[stage_4 * 2560 + row_13 * 40 + (along_12 * 8 + 16)] = *(uint4*)values_24;
-            const int step_3 = turn * 4 + 2;
+            if ((uint)free < 2u) *(uint4*)&w_tiles[free * 2560 + row_9 * 40 + (along_8 * 8 + 16)] = *(uint4*)values_24;
+            const int value_8 = stage;
+            stage = stage == 1 ? 0 : stage + 1;
+            free = value_8;
             __syncthreads();
-            const int value_6 = (step_3 + 1) * 32;
-            const int row_14 = thread_id >> 1;
-            const int along_13 = thread_id & 1;
-            const int a_col_4 = along_13 * 16;
-            __align__(16) uchar chunks_0_0_4[16];
-            *(uint4*)chunks_0_0_4 =
-                keep_whole_128(top + row_14 < a_shape0 && value_6 + a_col_4 < a_shape1
-                ? *(const uint4*)&a[top * a_stride0 + value_6 + row_14 * a_stride0 + a_col_4] : uint4{});
-            const int value_7 = (step_3 + 1) * 32;
-            const int row_15 = thread_id >> 1;
-            const int along_14 = thread_id & 1;
-            const int w_col_4 = along_14 * 16;
-            __align__(16) uchar chunks_1_0_4[16];
-            *(uint4*)chunks_1_0_4 =
-                keep_whole_128(left + row_15 < w_shape0 && value_7 + w_col_4 < a_shape1
-                ? *(const uint4*)&w[left * w_stride0 + value_7 + row_15 * w_stride0 + w_col_4] : uint4{});
+            const int a_tiles_offset_2 = stage * 2560 + row * 40;
+            const int w_tiles_offset_2 = stage * 2560 + col * 40;
+            const int value_9 = (lane >> 3) * 2;
+            const int value_10 = ((lane >> 3) + 4) * 2;
+            const int value_11 = ((lane >> 3) + 8) * 2;
+            const int value_12 = ((lane >> 3) + 12) * 2;
+            uint values_25[4];
+            load_matrices_x4(values_25,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_2 + (((value_9 >> 1) & 1) * 8 + (lane & 7)) * 40
+                + (value_9 >> 2) * 8]));
+            uint values_26[4];
+            load_matrices_x4(values_26,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_2 + (((value_10 >> 1) & 1) * 8 + (lane & 7)) *
+                40 + (((value_10 >> 2) & 1) * 8 + 16)]));
+            uint values_27[4];
+            load_matrices_x4(values_27,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_2 +
+                (((value_11 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + ((value_11 >> 2) & 1) * 8]));
+            uint values_28[4];
+            load_matrices_x4(values_28,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_2 +
+                (((value_12 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + (((value_12 >> 2) & 1) * 8 + 16)]));
+            uint operands_0_2[16];
+            UNROLL for (int i = 0; i < 4; i++) operands_0_2[i] = values_25[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_0_2[4 + i] = values_26[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_0_2[8 + i] = values_27[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_0_2[12 + i] = values_28[i];
+            uint values_29[4];
+            load_matrices_x4(values_29,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_2 + (((lane >> 3) * 2) >> 1) * 8 + (lane & 7) *
+                40]));
+            uint values_30[4];
+            load_matrices_x4(values_30,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_2 + (((((lane >> 3) + 4) * 2) >> 1) & 3) * 8 +
+                ((lane & 7) + 8) * 40]));
+            uint values_31[4];
+            load_matrices_x4(values_31,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_2 + (((((lane >> 3) + 8) * 2) >> 1) & 3) * 8 +
+                ((lane & 7) + 16) * 40]));
+            uint values_32[4];
+            load_matrices_x4(values_32,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_2 + (((((lane >> 3) + 12) * 2) >> 1) & 3) * 8 +
+                ((lane & 7) + 24) * 40]));
+            uint operands_1_2[16];
+            UNROLL for (int i = 0; i < 4; i++) operands_1_2[i] = values_29[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_1_2[4 + i] = values_30[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_1_2[8 + i] = values_31[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_1_2[12 + i] = values_32[i];
+            const int step_2 = turn * 4 + 2;
+            const int value_13 = step_2 * 32;
+            const int row_10 = thread_id >> 1;
+            const int along_9 = thread_id & 1;
+            const int a_col_3 = along_9 * 16;
+            __align__(16) uchar chunks_0_0_3[16];
+            *(uint4*)chunks_0_0_3 =
+                keep_whole_128(top + row_10 < a_shape0 && value_13 + a_col_3 < a_shape1
+                ? *(const uint4*)&a[top * a_stride0 + value_13 + row_10 * a_stride0 + a_col_3] : uint4{});
+            const int value_14 = step_2 * 32;
+            const int row_11 = thread_id >> 1;
+            const int along_10 = thread_id & 1;
+            const int w_col_3 = along_10 * 16;
+            __align__(16) uchar chunks_1_0_3[16];
+            *(uint4*)chunks_1_0_3 =
+                keep_whole_128(left + row_11 < w_shape0 && value_14 + w_col_3 < a_shape1
+                ? *(const uint4*)&w[left * w_stride0 + value_14 + row_11 * w_stride0 + w_col_3] : uint4{});
             __syncwarp();
-            const int a_tiles_offset_3 = row * 40;
-            const int w_tiles_offset_3 = col * 40;
-            float total_4[32];
-            UNROLL for (int i = 0; i < 32; i++) total_4[i] = partial[i];
-            UNROLL for (int k = 0; k < 32; k += 32) {
-                const int a_tiles_offset_4 = a_tiles_offset_3 + k;
-                const int value_8 = (lane >> 3) * 2;
-                const int value_9 = ((lane >> 3) + 4) * 2;
-                const int value_10 = ((lane >> 3) + 8) * 2;
-                const int value_11 = ((lane >> 3) + 12) * 2;
-                uint values_25[4];
-                load_matrices_x4(values_25,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_4 + (((value_8 >> 1) & 1) * 8 + (lane & 7))
-                    * 40 + (value_8 >> 2) * 8]));
-                uint values_26[4];
-                load_matrices_x4(values_26,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_4 + (((value_9 >> 1) & 1) * 8 + (lane & 7))
-                    * 40 + (((value_9 >> 2) & 1) * 8 + 16)]));
-                uint values_27[4];
-                load_matrices_x4(values_27,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_4 +
-                    (((value_10 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + ((value_10 >> 2) & 1) * 8]));
-                uint values_28[4];
-                load_matrices_x4(values_28,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_4 +
-                    (((value_11 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + (((value_11 >> 2) & 1) * 8 + 16)]));
-                uint values_29[16];
-                UNROLL for (int i = 0; i < 4; i++) values_29[i] = values_25[i];
-                UNROLL for (int i = 0; i < 4; i++) values_29[4 + i] = values_26[i];
-                UNROLL for (int i = 0; i < 4; i++) values_29[8 + i] = values_27[i];
-                UNROLL for (int i = 0; i < 4; i++) values_29[12 + i] = values_28[i];
-                const int w_tiles_offset_4 = w_tiles_offset_3 + k;
-                uint values_30[4];
-                load_matrices_x4(values_30,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_4 + (((lane >> 3) * 2) >> 1) * 8 +
-                    (lane & 7) * 40]));
-                uint values_31[4];
-                load_matrices_x4(values_31,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_4 + (((((lane >> 3) + 4) * 2) >> 1) & 3) * 8
-                    + ((lane & 7) + 8) * 40]));
-                uint values_32[4];
-                load_matrices_x4(values_32,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_4 + (((((lane >> 3) + 8) * 2) >> 1) & 3) * 8
-                    + ((lane & 7) + 16) * 40]));
+            mma_32x32x32_f16_f16(partial, operands_0_2, operands_1_2, partial);
+            #pragma unroll 1
+            for (int k = 32; k < 32; k += 32) {
+                const int a_tiles_offset_3 = a_tiles_offset_2 + k;
+                const int value_15 = (lane >> 3) * 2;
+                const int value_16 = ((lane >> 3) + 4) * 2;
+                const int value_17 = ((lane >> 3) + 8) * 2;
+                const int value_18 = ((lane >> 3) + 12) * 2;
                 uint values_33[4];
                 load_matrices_x4(values_33,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_4 + (((((lane >> 3) + 12) * 2) >> 1) & 3) *
-                    8 + ((lane & 7) + 24) * 40]));
-                uint values_34[16];
-                UNROLL for (int i = 0; i < 4; i++) values_34[i] = values_30[i];
-                UNROLL for (int i = 0; i < 4; i++) values_34[4 + i] = values_31[i];
-                UNROLL for (int i = 0; i < 4; i++) values_34[8 + i] = values_32[i];
-                UNROLL for (int i = 0; i < 4; i++) values_34[12 + i] = values_33[i];
-                mma_32x32x32_f16_f16(total_4, values_29, values_34, total_4);
-            }
-            UNROLL for (int i = 0; i < 32; i++) partial[i] = total_4[i];
-            const int stage_5 = (step_3 + 1) & 1;
-            const int row_16 = thread_id >> 1;
-            const int along_15 = thread_id & 1;
-            float values_25[16];
-            UNROLL for (int i = 0; i < 16; i++) values_25[i] = f32_from_e4m3(chunks_0_0_4[i]);
-            __align__(16) ushort values_26[16];
-            UNROLL for (int i = 0; i < 8; i++) {
-                ((uint*)values_26)[i] = f16x2_from_f32(values_25[i * 2], values_25[i * 2 + 1]);
-            }
-            __align__(16) ushort values_27[8];
-            UNROLL for (int i = 0; i < 8; i++) values_27[i] = values_26[i];
-            *(uint4*)&a_tiles[stage_5 * 2560 + row_16 * 40 + along_15 * 8] = *(uint4*)values_27;
-            __align__(16) ushort values_28[8];
-            UNROLL for (int i = 0; i < 8; i++) values_28[i] = values_26[i + 8];
-            *(uint4*)&a_tiles[stage_5 * 2560 + row_16 * 40 + (along_15 * 8 + 16)] = *(uint4*)values_28;
-            const int stage_6 = (step_3 + 1) & 1;
-            const int row_17 = thread_id >> 1;
-            const int along_16 = thread_id & 1;
-            float values_29[16];
-            UNROLL for (int i = 0; i < 16; i++) values_29[i] = f32_from_e4m3(chunks_1_0_4[i]);
-            __align__(16) ushort values_30[16];
-            UNROLL for (int i = 0; i < 8; i++) {
-                ((uint*)values_30)[i] = f16x2_from_f32(values_29[i * 2], values_29[i * 2 + 1]);
-            }
-            __align__(16) ushort values_31[8];
-            UNROLL for (int i = 0; i < 8; i++) values_31[i] = values_30[i];
-            *(uint4*)&w_tiles[stage_6 * 2560 + row_17 * 40 + along_16 * 8] = *(uint4*)values_31;
-            __align__(16) ushort values_32[8];
-            UNROLL for (int i = 0; i < 8; i++) values_32[i] = values_30[i + 8];
-            *(uint4*)&w_tiles[stage_6 * 2560 + row_17 * 40 + (along_16 * 8 + 16)] = *(uint4*)values_32;
-            const int step_4 = turn * 4 + 3;
-            __syncthreads();
-            const int value_8 = (step_4 + 1) * 32;
-            const int row_18 = thread_id >> 1;
-            const int along_17 = thread_id & 1;
-            const int a_col_5 = along_17 * 16;
-            __align__(16) uchar chunks_0_0_5[16];
-            *(uint4*)chunks_0_0_5 =
-                keep_whole_128(top + row_18 < a_shape0 && value_8 + a_col_5 < a_shape1
-                ? *(const uint4*)&a[top * a_stride0 + value_8 + row_18 * a_stride0 + a_col_5] : uint4{});
-            const int value_9 = (step_4 + 1) * 32;
-            const int row_19 = thread_id >> 1;
-            const int along_18 = thread_id & 1;
-            const int w_col_5 = along_18 * 16;
-            __align__(16) uchar chunks_1_0_5[16];
-            *(uint4*)chunks_1_0_5 =
-                keep_whole_128(left + row_19 < w_shape0 && value_9 + w_col_5 < a_shape1
-                ? *(const uint4*)&w[left * w_stride0 + value_9 + row_19 * w_stride0 + w_col_5] : uint4{});
-            __syncwarp();
-            const int a_tiles_offset_4 = (step_4 & 1) * 2560 + row * 40;
-            const int w_tiles_offset_4 = (step_4 & 1) * 2560 + col * 40;
-            float total_5[32];
-            UNROLL for (int i = 0; i < 32; i++) total_5[i] = partial[i];
-            UNROLL for (int k = 0; k < 32; k += 32) {
-                const int a_tiles_offset_5 = a_tiles_offset_4 + k;
-                const int value_10 = (lane >> 3) * 2;
-                const int value_11 = ((lane >> 3) + 4) * 2;
-                const int value_12 = ((lane >> 3) + 8) * 2;
-                const int value_13 = ((lane >> 3) + 12) * 2;
-                uint values_33[4];
-                load_matrices_x4(values_33,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_5 + (((value_10 >> 1) & 1) * 8 + (lane & 7))
-                    * 40 + (value_10 >> 2) * 8]));
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_3 + (((value_15 >> 1) & 1) * 8 + (lane & 7))
+                    * 40 + (value_15 >> 2) * 8]));
                 uint values_34[4];
                 load_matrices_x4(values_34,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_5 + (((value_11 >> 1) & 1) * 8 + (lane & 7))
-                    * 40 + (((value_11 >> 2) & 1) * 8 + 16)]));
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_3 + (((value_16 >> 1) & 1) * 8 + (lane & 7))
+                    * 40 + (((value_16 >> 2) & 1) * 8 + 16)]));
                 uint values_35[4];
                 load_matrices_x4(values_35,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_5 +
-                    (((value_12 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + ((value_12 >> 2) & 1) * 8]));
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_3 +
+                    (((value_17 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + ((value_17 >> 2) & 1) * 8]));
                 uint values_36[4];
                 load_matrices_x4(values_36,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_5 +
-                    (((value_13 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + (((value_13 >> 2) & 1) * 8 + 16)]));
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_3 +
+                    (((value_18 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + (((value_18 >> 2) & 1) * 8 + 16)]));
                 uint values_37[16];
                 UNROLL for (int i = 0; i < 4; i++) values_37[i] = values_33[i];
                 UNROLL for (int i = 0; i < 4; i++) values_37[4 + i] = values_34[i];
                 UNROLL for (int i = 0; i < 4; i++) values_37[8 + i] = values_35[i];
                 UNROLL for (int i = 0; i < 4; i++) values_37[12 + i] = values_36[i];
-                const int w_tiles_offset_5 = w_tiles_offset_4 + k;
+                const int w_tiles_offset_3 = w_tiles_offset_2 + k;
                 uint values_38[4];
                 load_matrices_x4(values_38,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_5 + (((lane >> 3) * 2) >> 1) * 8 +
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_3 + (((lane >> 3) * 2) >> 1) * 8 +
                     (lane & 7) * 40]));
                 uint values_39[4];
                 load_matrices_x4(values_39,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_5 + (((((lane >> 3) + 4) * 2) >> 1) & 3) * 8
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_3 + (((((lane >> 3) + 4) * 2) >> 1) & 3) * 8
                     + ((lane & 7) + 8) * 40]));
                 uint values_40[4];
                 load_matrices_x4(values_40,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_5 + (((((lane >> 3) + 8) * 2) >> 1) & 3) * 8
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_3 + (((((lane >> 3) + 8) * 2) >> 1) & 3) * 8
                     + ((lane & 7) + 16) * 40]));
                 uint values_41[4];
                 load_matrices_x4(values_41,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_5 + (((((lane >> 3) + 12) * 2) >> 1) & 3) *
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_3 + (((((lane >> 3) + 12) * 2) >> 1) & 3) *
                     8 + ((lane & 7) + 24) * 40]));
                 uint values_42[16];
                 UNROLL for (int i = 0; i < 4; i++) values_42[i] = values_38[i];
                 UNROLL for (int i = 0; i < 4; i++) values_42[4 + i] = values_39[i];
                 UNROLL for (int i = 0; i < 4; i++) values_42[8 + i] = values_40[i];
                 UNROLL for (int i = 0; i < 4; i++) values_42[12 + i] = values_41[i];
-                mma_32x32x32_f16_f16(total_5, values_37, values_42, total_5);
+                mma_32x32x32_f16_f16(partial, values_37, values_42, partial);
             }
-            UNROLL for (int i = 0; i < 32; i++) partial[i] = total_5[i];
-            const int stage_7 = (step_4 + 1) & 1;
-            const int row_20 = thread_id >> 1;
-            const int along_19 = thread_id & 1;
+            const int row_12 = thread_id >> 1;
+            const int along_11 = thread_id & 1;
             float values_33[16];
-            UNROLL for (int i = 0; i < 16; i++) values_33[i] = f32_from_e4m3(chunks_0_0_5[i]);
+            UNROLL for (int i = 0; i < 16; i++) values_33[i] = f32_from_e4m3(chunks_0_0_3[i]);
             __align__(16) ushort values_34[16];
             UNROLL for (int i = 0; i < 8; i++) {
                 ((uint*)values_34)[i] = f16x2_from_f32(values_33[i * 2], values_33[i * 2 + 1]);
             }
             __align__(16) ushort values_35[8];
             UNROLL for (int i = 0; i < 8; i++) values_35[i] = values_34[i];
-            *(uint4*)&a_tiles[stage_7 * 2560 + row_20 * 40 + along_19 * 8] = *(uint4*)values_35;
+            if ((uint)free < 2u) *(uint4*)&a_tiles[free * 2560 + row_12 * 40 + along_11 * 8] = *(uint4*)values_35;
             __align__(16) ushort values_36[8];
             UNROLL for (int i = 0; i < 8; i++) values_36[i] = values_34[i + 8];
-            *(uint4*)&a_tiles[stage_7 * 2560 + row_20 * 40 + (along_19 * 8 + 16)] = *(uint4*)values_36;
-            const int stage_8 = (step_4 + 1) & 1;
-            const int row_21 = thread_id >> 1;
-            const int along_20 = thread_id & 1;
+            if ((uint)free < 2u) {
+                *(uint4*)&a_tiles[free * 2560 + row_12 * 40 + (along_11 * 8 + 16)] = *(uint4*)values_36;
+            }
+            const int row_13 = thread_id >> 1;
+            const int along_12 = thread_id & 1;
             float values_37[16];
-            UNROLL for (int i = 0; i < 16; i++) values_37[i] = f32_from_e4m3(chunks_1_0_5[i]);
+            UNROLL for (int i = 0; i < 16; i++) values_37[i] = f32_from_e4m3(chunks_1_0_3[i]);
             __align__(16) ushort values_38[16];
             UNROLL for (int i = 0; i < 8; i++) {
                 ((uint*)values_38)[i] = f16x2_from_f32(values_37[i * 2], values_37[i * 2 + 1]);
             }
             __align__(16) ushort values_39[8];
             UNROLL for (int i = 0; i < 8; i++) values_39[i] = values_38[i];
-            *(uint4*)&w_tiles[stage_8 * 2560 + row_21 * 40 + along_20 * 8] = *(uint4*)values_39;
+            if ((uint)free < 2u) *(uint4*)&w_tiles[free * 2560 + row_13 * 40 + along_12 * 8] = *(uint4*)values_39;
             __align__(16) ushort values_40[8];
             UNROLL for (int i = 0; i < 8; i++) values_40[i] = values_38[i + 8];
-            *(uint4*)&w_tiles[stage_8 * 2560 + row_21 * 40 + (along_20 * 8 + 16)] = *(uint4*)values_40;
+            if ((uint)free < 2u) {
+                *(uint4*)&w_tiles[free * 2560 + row_13 * 40 + (along_12 * 8 + 16)] = *(uint4*)values_40;
+            }
+            const int value_15 = stage;
+            stage = stage == 1 ? 0 : stage + 1;
+            free = value_15;
+            __syncthreads();
+            const int a_tiles_offset_3 = stage * 2560 + row * 40;
+            const int w_tiles_offset_3 = stage * 2560 + col * 40;
+            const int value_16 = (lane >> 3) * 2;
+            const int value_17 = ((lane >> 3) + 4) * 2;
+            const int value_18 = ((lane >> 3) + 8) * 2;
+            const int value_19 = ((lane >> 3) + 12) * 2;
+            uint values_41[4];
+            load_matrices_x4(values_41,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_3 + (((value_16 >> 1) & 1) * 8 + (lane & 7)) *
+                40 + (value_16 >> 2) * 8]));
+            uint values_42[4];
+            load_matrices_x4(values_42,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_3 + (((value_17 >> 1) & 1) * 8 + (lane & 7)) *
+                40 + (((value_17 >> 2) & 1) * 8 + 16)]));
+            uint values_43[4];
+            load_matrices_x4(values_43,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_3 +
+                (((value_18 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + ((value_18 >> 2) & 1) * 8]));
+            uint values_44[4];
+            load_matrices_x4(values_44,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_3 +
+                (((value_19 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + (((value_19 >> 2) & 1) * 8 + 16)]));
+            uint operands_0_3[16];
+            UNROLL for (int i = 0; i < 4; i++) operands_0_3[i] = values_41[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_0_3[4 + i] = values_42[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_0_3[8 + i] = values_43[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_0_3[12 + i] = values_44[i];
+            uint values_45[4];
+            load_matrices_x4(values_45,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_3 + (((lane >> 3) * 2) >> 1) * 8 + (lane & 7) *
+                40]));
+            uint values_46[4];
+            load_matrices_x4(values_46,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_3 + (((((lane >> 3) + 4) * 2) >> 1) & 3) * 8 +
+                ((lane & 7) + 8) * 40]));
+            uint values_47[4];
+            load_matrices_x4(values_47,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_3 + (((((lane >> 3) + 8) * 2) >> 1) & 3) * 8 +
+                ((lane & 7) + 16) * 40]));
+            uint values_48[4];
+            load_matrices_x4(values_48,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_3 + (((((lane >> 3) + 12) * 2) >> 1) & 3) * 8 +
+                ((lane & 7) + 24) * 40]));
+            uint operands_1_3[16];
+            UNROLL for (int i = 0; i < 4; i++) operands_1_3[i] = values_45[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_1_3[4 + i] = values_46[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_1_3[8 + i] = values_47[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_1_3[12 + i] = values_48[i];
+            const int step_3 = turn * 4 + 3;
+            const int value_20 = step_3 * 32;
+            const int row_14 = thread_id >> 1;
+            const int along_13 = thread_id & 1;
+            const int a_col_4 = along_13 * 16;
+            __align__(16) uchar chunks_0_0_4[16];
+            *(uint4*)chunks_0_0_4 =
+                keep_whole_128(top + row_14 < a_shape0 && value_20 + a_col_4 < a_shape1
+                ? *(const uint4*)&a[top * a_stride0 + value_20 + row_14 * a_stride0 + a_col_4] : uint4{});
+            const int value_21 = step_3 * 32;
+            const int row_15 = thread_id >> 1;
+            const int along_14 = thread_id & 1;
+            const int w_col_4 = along_14 * 16;
+            __align__(16) uchar chunks_1_0_4[16];
+            *(uint4*)chunks_1_0_4 =
+                keep_whole_128(left + row_15 < w_shape0 && value_21 + w_col_4 < a_shape1
+                ? *(const uint4*)&w[left * w_stride0 + value_21 + row_15 * w_stride0 + w_col_4] : uint4{});
+            __syncwarp();
+            mma_32x32x32_f16_f16(partial, operands_0_3, operands_1_3, partial);
+            #pragma unroll 1
+            for (int k = 32; k < 32; k += 32) {
+                const int a_tiles_offset_4 = a_tiles_offset_3 + k;
+                const int value_22 = (lane >> 3) * 2;
+                const int value_23 = ((lane >> 3) + 4) * 2;
+                const int value_24 = ((lane >> 3) + 8) * 2;
+                const int value_25 = ((lane >> 3) + 12) * 2;
+                uint values_49[4];
+                load_matrices_x4(values_49,
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_4 + (((value_22 >> 1) & 1) * 8 + (lane & 7))
+                    * 40 + (value_22 >> 2) * 8]));
+                uint values_50[4];
+                load_matrices_x4(values_50,
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_4 + (((value_23 >> 1) & 1) * 8 + (lane & 7))
+                    * 40 + (((value_23 >> 2) & 1) * 8 + 16)]));
+                uint values_51[4];
+                load_matrices_x4(values_51,
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_4 +
+                    (((value_24 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + ((value_24 >> 2) & 1) * 8]));
+                uint values_52[4];
+                load_matrices_x4(values_52,
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_4 +
+                    (((value_25 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + (((value_25 >> 2) & 1) * 8 + 16)]));
+                uint values_53[16];
+                UNROLL for (int i = 0; i < 4; i++) values_53[i] = values_49[i];
+                UNROLL for (int i = 0; i < 4; i++) values_53[4 + i] = values_50[i];
+                UNROLL for (int i = 0; i < 4; i++) values_53[8 + i] = values_51[i];
+                UNROLL for (int i = 0; i < 4; i++) values_53[12 + i] = values_52[i];
+                const int w_tiles_offset_4 = w_tiles_offset_3 + k;
+                uint values_54[4];
+                load_matrices_x4(values_54,
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_4 + (((lane >> 3) * 2) >> 1) * 8 +
+                    (lane & 7) * 40]));
+                uint values_55[4];
+                load_matrices_x4(values_55,
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_4 + (((((lane >> 3) + 4) * 2) >> 1) & 3) * 8
+                    + ((lane & 7) + 8) * 40]));
+                uint values_56[4];
+                load_matrices_x4(values_56,
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_4 + (((((lane >> 3) + 8) * 2) >> 1) & 3) * 8
+                    + ((lane & 7) + 16) * 40]));
+                uint values_57[4];
+                load_matrices_x4(values_57,
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_4 + (((((lane >> 3) + 12) * 2) >> 1) & 3) *
+                    8 + ((lane & 7) + 24) * 40]));
+                uint values_58[16];
+                UNROLL for (int i = 0; i < 4; i++) values_58[i] = values_54[i];
+                UNROLL for (int i = 0; i < 4; i++) values_58[4 + i] = values_55[i];
+                UNROLL for (int i = 0; i < 4; i++) values_58[8 + i] = values_56[i];
+                UNROLL for (int i = 0; i < 4; i++) values_58[12 + i] = values_57[i];
+                mma_32x32x32_f16_f16(partial, values_53, values_58, partial);
+            }
+            const int row_16 = thread_id >> 1;
+            const int along_15 = thread_id & 1;
+            float values_49[16];
+            UNROLL for (int i = 0; i < 16; i++) values_49[i] = f32_from_e4m3(chunks_0_0_4[i]);
+            __align__(16) ushort values_50[16];
+            UNROLL for (int i = 0; i < 8; i++) {
+                ((uint*)values_50)[i] = f16x2_from_f32(values_49[i * 2], values_49[i * 2 + 1]);
+            }
+            __align__(16) ushort values_51[8];
+            UNROLL for (int i = 0; i < 8; i++) values_51[i] = values_50[i];
+            if ((uint)free < 2u) *(uint4*)&a_tiles[free * 2560 + row_16 * 40 + along_15 * 8] = *(uint4*)values_51;
+            __align__(16) ushort values_52[8];
+            UNROLL for (int i = 0; i < 8; i++) values_52[i] = values_50[i + 8];
+            if ((uint)free < 2u) {
+                *(uint4*)&a_tiles[free * 2560 + row_16 * 40 + (along_15 * 8 + 16)] = *(uint4*)values_52;
+            }
+            const int row_17 = thread_id >> 1;
+            const int along_16 = thread_id & 1;
+            float values_53[16];
+            UNROLL for (int i = 0; i < 16; i++) values_53[i] = f32_from_e4m3(chunks_1_0_4[i]);
+            __align__(16) ushort values_54[16];
+            UNROLL for (int i = 0; i < 8; i++) {
+                ((uint*)values_54)[i] = f16x2_from_f32(values_53[i * 2], values_53[i * 2 + 1]);
+            }
+            __align__(16) ushort values_55[8];
+            UNROLL for (int i = 0; i < 8; i++) values_55[i] = values_54[i];
+            if ((uint)free < 2u) *(uint4*)&w_tiles[free * 2560 + row_17 * 40 + along_16 * 8] = *(uint4*)values_55;
+            __align__(16) ushort values_56[8];
+            UNROLL for (int i = 0; i < 8; i++) values_56[i] = values_54[i + 8];
+            if ((uint)free < 2u) {
+                *(uint4*)&w_tiles[free * 2560 + row_17 * 40 + (along_16 * 8 + 16)] = *(uint4*)values_56;
+            }
+            const int value_22 = stage;
+            stage = stage == 1 ? 0 : stage + 1;
+            free = value_22;
+            __syncthreads();
+            const int a_tiles_offset_4 = stage * 2560 + row * 40;
+            const int w_tiles_offset_4 = stage * 2560 + col * 40;
+            const int value_23 = (lane >> 3) * 2;
+            const int value_24 = ((lane >> 3) + 4) * 2;
+            const int value_25 = ((lane >> 3) + 8) * 2;
+            const int value_26 = ((lane >> 3) + 12) * 2;
+            uint values_57[4];
+            load_matrices_x4(values_57,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_4 + (((value_23 >> 1) & 1) * 8 + (lane & 7)) *
+                40 + (value_23 >> 2) * 8]));
+            uint values_58[4];
+            load_matrices_x4(values_58,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_4 + (((value_24 >> 1) & 1) * 8 + (lane & 7)) *
+                40 + (((value_24 >> 2) & 1) * 8 + 16)]));
+            uint values_59[4];
+            load_matrices_x4(values_59,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_4 +
+                (((value_25 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + ((value_25 >> 2) & 1) * 8]));
+            uint values_60[4];
+            load_matrices_x4(values_60,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_4 +
+                (((value_26 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + (((value_26 >> 2) & 1) * 8 + 16)]));
+            uint operands_0_4[16];
+            UNROLL for (int i = 0; i < 4; i++) operands_0_4[i] = values_57[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_0_4[4 + i] = values_58[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_0_4[8 + i] = values_59[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_0_4[12 + i] = values_60[i];
+            uint values_61[4];
+            load_matrices_x4(values_61,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_4 + (((lane >> 3) * 2) >> 1) * 8 + (lane & 7) *
+                40]));
+            uint values_62[4];
+            load_matrices_x4(values_62,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_4 + (((((lane >> 3) + 4) * 2) >> 1) & 3) * 8 +
+                ((lane & 7) + 8) * 40]));
+            uint values_63[4];
+            load_matrices_x4(values_63,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_4 + (((((lane >> 3) + 8) * 2) >> 1) & 3) * 8 +
+                ((lane & 7) + 16) * 40]));
+            uint values_64[4];
+            load_matrices_x4(values_64,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_4 + (((((lane >> 3) + 12) * 2) >> 1) & 3) * 8 +
+                ((lane & 7) + 24) * 40]));
+            uint operands_1_4[16];
+            UNROLL for (int i = 0; i < 4; i++) operands_1_4[i] = values_61[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_1_4[4 + i] = values_62[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_1_4[8 + i] = values_63[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_1_4[12 + i] = values_64[i];
+            const int step_4 = turn * 4 + 4;
+            const int value_27 = step_4 * 32;
+            const int row_18 = thread_id >> 1;
+            const int along_17 = thread_id & 1;
+            const int a_col_5 = along_17 * 16;
+            __align__(16) uchar chunks_0_0_5[16];
+            *(uint4*)chunks_0_0_5 =
+                keep_whole_128(top + row_18 < a_shape0 && value_27 + a_col_5 < a_shape1
+                ? *(const uint4*)&a[top * a_stride0 + value_27 + row_18 * a_stride0 + a_col_5] : uint4{});
+            const int value_28 = step_4 * 32;
+            const int row_19 = thread_id >> 1;
+            const int along_18 = thread_id & 1;
+            const int w_col_5 = along_18 * 16;
+            __align__(16) uchar chunks_1_0_5[16];
+            *(uint4*)chunks_1_0_5 =
+                keep_whole_128(left + row_19 < w_shape0 && value_28 + w_col_5 < a_shape1
+                ? *(const uint4*)&w[left * w_stride0 + value_28 + row_19 * w_stride0 + w_col_5] : uint4{});
+            __syncwarp();
+            mma_32x32x32_f16_f16(partial, operands_0_4, operands_1_4, partial);
+            #pragma unroll 1
+            for (int k = 32; k < 32; k += 32) {
+                const int a_tiles_offset_5 = a_tiles_offset_4 + k;
+                const int value_29 = (lane >> 3) * 2;
+                const int value_30 = ((lane >> 3) + 4) * 2;
+                const int value_31 = ((lane >> 3) + 8) * 2;
+                const int value_32 = ((lane >> 3) + 12) * 2;
+                uint values_65[4];
+                load_matrices_x4(values_65,
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_5 + (((value_29 >> 1) & 1) * 8 + (lane & 7))
+                    * 40 + (value_29 >> 2) * 8]));
+                uint values_66[4];
+                load_matrices_x4(values_66,
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_5 + (((value_30 >> 1) & 1) * 8 + (lane & 7))
+                    * 40 + (((value_30 >> 2) & 1) * 8 + 16)]));
+                uint values_67[4];
+                load_matrices_x4(values_67,
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_5 +
+                    (((value_31 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + ((value_31 >> 2) & 1) * 8]));
+                uint values_68[4];
+                load_matrices_x4(values_68,
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_5 +
+                    (((value_32 >> 1) & 1) * 8 + 16 + (lane & 7)) * 40 + (((value_32 >> 2) & 1) * 8 + 16)]));
+                uint values_69[16];
+                UNROLL for (int i = 0; i < 4; i++) values_69[i] = values_65[i];
+                UNROLL for (int i = 0; i < 4; i++) values_69[4 + i] = values_66[i];
+                UNROLL for (int i = 0; i < 4; i++) values_69[8 + i] = values_67[i];
+                UNROLL for (int i = 0; i < 4; i++) values_69[12 + i] = values_68[i];
+                const int w_tiles_offset_5 = w_tiles_offset_4 + k;
+                uint values_70[4];
+                load_matrices_x4(values_70,
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_5 + (((lane >> 3) * 2) >> 1) * 8 +
+                    (lane & 7) * 40]));
+                uint values_71[4];
+                load_matrices_x4(values_71,
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_5 + (((((lane >> 3) + 4) * 2) >> 1) & 3) * 8
+                    + ((lane & 7) + 8) * 40]));
+                uint values_72[4];
+                load_matrices_x4(values_72,
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_5 + (((((lane >> 3) + 8) * 2) >> 1) & 3) * 8
+                    + ((lane & 7) + 16) * 40]));
+                uint values_73[4];
+                load_matrices_x4(values_73,
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_5 + (((((lane >> 3) + 12) * 2) >> 1) & 3) *
+                    8 + ((lane & 7) + 24) * 40]));
+                uint values_74[16];
+                UNROLL for (int i = 0; i < 4; i++) values_74[i] = values_70[i];
+                UNROLL for (int i = 0; i < 4; i++) values_74[4 + i] = values_71[i];
+                UNROLL for (int i = 0; i < 4; i++) values_74[8 + i] = values_72[i];
+                UNROLL for (int i = 0; i < 4; i++) values_74[12 + i] = values_73[i];
+                mma_32x32x32_f16_f16(partial, values_69, values_74, partial);
+            }
+            const int row_20 = thread_id >> 1;
+            const int along_19 = thread_id & 1;
+            float values_65[16];
+            UNROLL for (int i = 0; i < 16; i++) values_65[i] = f32_from_e4m3(chunks_0_0_5[i]);
+            __align__(16) ushort values_66[16];
+            UNROLL for (int i = 0; i < 8; i++) {
+                ((uint*)values_66)[i] = f16x2_from_f32(values_65[i * 2], values_65[i * 2 + 1]);
+            }
+            __align__(16) ushort values_67[8];
+            UNROLL for (int i = 0; i < 8; i++) values_67[i] = values_66[i];
+            if ((uint)free < 2u) *(uint4*)&a_tiles[free * 2560 + row_20 * 40 + along_19 * 8] = *(uint4*)values_67;
+            __align__(16) ushort values_68[8];
+            UNROLL for (int i = 0; i < 8; i++) values_68[i] = values_66[i + 8];
+            if ((uint)free < 2u) {
+                *(uint4*)&a_tiles[free * 2560 + row_20 * 40 + (along_19 * 8 + 16)] = *(uint4*)values_68;
+            }
+            const int row_21 = thread_id >> 1;
+            const int along_20 = thread_id & 1;
+            float values_69[16];
+            UNROLL for (int i = 0; i < 16; i++) values_69[i] = f32_from_e4m3(chunks_1_0_5[i]);
+            __align__(16) ushort values_70[16];
+            UNROLL for (int i = 0; i < 8; i++) {
+                ((uint*)values_70)[i] = f16x2_from_f32(values_69[i * 2], values_69[i * 2 + 1]);
+            }
+            __align__(16) ushort values_71[8];
+            UNROLL for (int i = 0; i < 8; i++) values_71[i] = values_70[i];
+            if ((uint)free < 2u) *(uint4*)&w_tiles[free * 2560 + row_21 * 40 + along_20 * 8] = *(uint4*)values_71;
+            __align__(16) ushort values_72[8];
+            UNROLL for (int i = 0; i < 8; i++) values_72[i] = values_70[i + 8];
+            if ((uint)free < 2u) {
+                *(uint4*)&w_tiles[free * 2560 + row_21 * 40 + (along_20 * 8 + 16)] = *(uint4*)values_72;
+            }
+            const int value_29 = stage;
+            stage = stage == 1 ? 0 : stage + 1;
+            free = value_29;
             const int turn_2 = turn - first;
-            const float scale = fetched_0_rows[0];
-            const float scale_2 = fetched_0_rows[1];
-            const float scale_3 = fetched_0_rows[2];
-            const float scale_4 = fetched_0_rows[3];
-            const float value_10 = __shfl_sync(0xffffffffu, scale, (lane >> 2) * 4 + (turn_2 & 3));
-            const float value_11 = __shfl_sync(0xffffffffu, scale_2, (lane >> 2) * 4 + (turn_2 & 3));
-            const float value_12 = __shfl_sync(0xffffffffu, scale_3, (lane >> 2) * 4 + (turn_2 & 3));
-            const float value_13 = __shfl_sync(0xffffffffu, scale_4, (lane >> 2) * 4 + (turn_2 & 3));
-            float by_row[4];
-            by_row[0] = value_10;
-            by_row[1] = value_11;
-            by_row[2] = value_12;
-            by_row[3] = value_13;
             int strip[32];
             UNROLL for (int i = 0; i < 32; i++) strip[i] = i >> 4;
             int element[32];
             UNROLL for (int i = 0; i < 32; i++) element[i] = i & 15;
             int row_22[32];
             UNROLL for (int i = 0; i < 32; i++) row_22[i] = 2 * strip[i] + ((element[i] >> 1) & 1);
-            const float value_14 = __shfl_sync(0xffffffffu, fetched_0_segments[0], turn_2 & 3);
-            float by_segment[1];
-            by_segment[0] = value_14;
+            int col_2[32];
+            UNROLL for (int i = 0; i < 32; i++) col_2[i] = (element[i] >> 2) * 8;
+            const float products_0_0 = __shfl_sync(0xffffffffu,
+                fetched_0_rows_0 * fetched_0_blocks_0, (lane >> 2) * 4 + (turn_2 & 3));
+            const float products_1_0 = __shfl_sync(0xffffffffu,
+                fetched_0_rows_1 * fetched_0_blocks_0, (lane >> 2) * 4 + (turn_2 & 3));
+            const float products_2_0 = __shfl_sync(0xffffffffu,
+                fetched_0_rows_2 * fetched_0_blocks_0, (lane >> 2) * 4 + (turn_2 & 3));
+            const float products_3_0 = __shfl_sync(0xffffffffu,
+                fetched_0_rows_3 * fetched_0_blocks_0, (lane >> 2) * 4 + (turn_2 & 3));
+            float by_segment[4];
+            by_segment[0] = products_0_0;
+            by_segment[1] = products_1_0;
+            by_segment[2] = products_2_0;
+            by_segment[3] = products_3_0;
             float factors[32];
-            UNROLL for (int i = 0; i < 32; i++) factors[i] = by_row[row_22[i]] * by_segment[element[i] >> 4];
+            UNROLL for (int i = 0; i < 32; i++) factors[i] = by_segment[row_22[i] + (col_2[i] >> 5)];
             UNROLL for (int i = 0; i < 32; i++) total[i] = fmaf(partial[i], factors[i], total[i]);
         }
     }

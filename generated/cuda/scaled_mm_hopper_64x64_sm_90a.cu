@@ -17,12 +17,12 @@ typedef unsigned int uint;
 #define await_product_32_f32_but_1 scaled_mm_hopper_64x64_sm_90a__await_product_32_f32_but_1
 #define await_product_32_f32 scaled_mm_hopper_64x64_sm_90a__await_product_32_f32
 #define arrive scaled_mm_hopper_64x64_sm_90a__arrive
+#define elect_lane scaled_mm_hopper_64x64_sm_90a__elect_lane
+#define store_tile_2d scaled_mm_hopper_64x64_sm_90a__store_tile_2d
 #define await_stores_0 scaled_mm_hopper_64x64_sm_90a__await_stores_0
 #define f32_from_bf16 scaled_mm_hopper_64x64_sm_90a__f32_from_bf16
 #define bf16x2_from_f32 scaled_mm_hopper_64x64_sm_90a__bf16x2_from_f32
 #define store_matrices_x4 scaled_mm_hopper_64x64_sm_90a__store_matrices_x4
-#define elect_lane scaled_mm_hopper_64x64_sm_90a__elect_lane
-#define store_tile_2d scaled_mm_hopper_64x64_sm_90a__store_tile_2d
 #define full_proxy_fence scaled_mm_hopper_64x64_sm_90a__full_proxy_fence
 #define arrive_expecting_32768 scaled_mm_hopper_64x64_sm_90a__arrive_expecting_32768
 #define load_tile_2d scaled_mm_hopper_64x64_sm_90a__load_tile_2d
@@ -109,6 +109,20 @@ static __device__ __forceinline__ void arrive(uint a) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(a) : "memory");
 }
 
+static __device__ __forceinline__ bool elect_lane(void) {
+    uint r;
+    asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(r));
+    return r;
+}
+
+static __device__ __forceinline__ void store_tile_2d(uint a, unsigned long long b, int c, int d) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%3, %2}], [%0]; cp.async.bulk.commit_group;"
+        :
+        : "r"(a), "l"(b), "r"(c), "r"(d)
+        : "memory");
+}
+
 static __device__ __forceinline__ void await_stores_0(void) {
     asm volatile("cp.async.bulk.wait_group.read 0;" : : : "memory");
 }
@@ -128,20 +142,6 @@ static __device__ __forceinline__ void store_matrices_x4(uint a, const uint* b) 
         "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
         :
         : "r"(a), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3])
-        : "memory");
-}
-
-static __device__ __forceinline__ bool elect_lane(void) {
-    uint r;
-    asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(r));
-    return r;
-}
-
-static __device__ __forceinline__ void store_tile_2d(uint a, unsigned long long b, int c, int d) {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%3, %2}], [%0]; cp.async.bulk.commit_group;"
-        :
-        : "r"(a), "l"(b), "r"(c), "r"(d)
         : "memory");
 }
 
@@ -182,9 +182,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) scaled_mm_hopper_64x64_sm_9
     const int group_x = (int)blockIdx.x;
     const int groups_x = (int)gridDim.x;
     const int thread_id = (int)threadIdx.x;
+    const int plane_id = thread_id >> 5;
     const int lane = thread_id & 31;
     const int warpgroup = __shfl_sync(0xffffffffu, thread_id >> 7, 0);
-    const int plane_id = thread_id >> 5;
     if (thread_id == 0) {
         prefetch_map((unsigned long long)&out_map);
     }
@@ -206,6 +206,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) scaled_mm_hopper_64x64_sm_9
         proxy_fence();
     }
     __syncthreads();
+    const int output_plane = __shfl_sync(0xffffffffu, plane_id, 0);
     await_previous_kernel();
     release_next_kernel();
     if (warpgroup < 1) {
@@ -217,37 +218,34 @@ extern "C" __global__ void __launch_bounds__(256, 1) scaled_mm_hopper_64x64_sm_9
         const int height = min(max(down_2 - band_number * 32, 1), 32);
         const int at = band_number * 32 + within % height;
         const int at_2 = within / height;
-        int origin_0 = at * 64;
-        int origin_1 = at_2 * 64;
-        const int tops_0 = min(max(a_shape0 - 64, 0), origin_0) + plane_id * 16;
-        const int cols_0 = (origin_1 >> 6) * 64;
-        const int quad_ = lane >> 2;
-        const int rows_0 = tops_0 + quad_;
-        const int rows_1 = tops_0 + 8 + quad_;
+        int following_0 = at * 64;
+        int following_1 = at_2 * 64;
+        const int top = min(max(a_shape0 - 64, 0), following_0) + output_plane * 16;
+        const int cols_0 = (following_1 >> 6) * 64;
+        const int rows_0 = top + (lane >> 2);
+        const int rows_1 = top + 8 + (lane >> 2);
         const int ks_0 = (lane & 3) * 2 * 128;
         const int ks_1 = ((lane & 3) * 2 + 1) * 128;
-        float upcoming_0_rows[2];
-        upcoming_0_rows[0] = a_scales[min(rows_0, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7,
-            a_scales_shape1 - 1)];
-        upcoming_0_rows[1] = a_scales[min(rows_1, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7,
-            a_scales_shape1 - 1)];
-        float upcoming_0_segments[1];
-        upcoming_0_segments[0] =
+        float upcoming_0_rows_0 =
+            a_scales[min(rows_0, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
+        float upcoming_0_rows_1 =
+            a_scales[min(rows_1, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
+        float upcoming_0_blocks_0 =
             w_scales[min(cols_0 >> 7, w_scales_shape0 - 1) * w_scales_stride0 + min(ks_0 >> 7, w_scales_shape1 - 1)];
-        float upcoming_1_rows[2];
-        upcoming_1_rows[0] = a_scales[min(rows_0, a_shape0 - 1) * a_scales_stride0 + min(ks_1 >> 7,
-            a_scales_shape1 - 1)];
-        upcoming_1_rows[1] = a_scales[min(rows_1, a_shape0 - 1) * a_scales_stride0 + min(ks_1 >> 7,
-            a_scales_shape1 - 1)];
-        float upcoming_1_segments[1];
-        upcoming_1_segments[0] =
+        float upcoming_1_rows_0 =
+            a_scales[min(rows_0, a_shape0 - 1) * a_scales_stride0 + min(ks_1 >> 7, a_scales_shape1 - 1)];
+        float upcoming_1_rows_1 =
+            a_scales[min(rows_1, a_shape0 - 1) * a_scales_stride0 + min(ks_1 >> 7, a_scales_shape1 - 1)];
+        float upcoming_1_blocks_0 =
             w_scales[min(cols_0 >> 7, w_scales_shape0 - 1) * w_scales_stride0 + min(ks_1 >> 7, w_scales_shape1 - 1)];
+        int parked_top = 0;
+        int parked_left = 0;
+        int parked_unsent = 0;
         int ring_stage = 0;
         int ring_phase = 0;
         for (int tile = group_x; tile < value; tile += groups_x) {
-            const int own_top = origin_0;
-            const int tops_0_2 = min(max(a_shape0 - 64, 0), max(origin_0, 0)) + plane_id * 16;
-            const int scales_left = (max(origin_1, 0) >> 6) * 64;
+            const int origin_0 = following_0;
+            const int origin_1 = following_1;
             const int tile_2 = tile + groups_x;
             const int down_3 = (a_shape0 + 63) >> 6;
             const int across_3 = (w_shape0 + 63) >> 6;
@@ -257,8 +255,8 @@ extern "C" __global__ void __launch_bounds__(256, 1) scaled_mm_hopper_64x64_sm_9
             const int height_2 = min(max(down_3 - band_number_2 * 32, 1), 32);
             const int at_3 = band_number_2 * 32 + within_2 % height_2;
             const int at_4 = within_2 / height_2;
-            origin_0 = at_3 * 64;
-            origin_1 = at_4 * 64;
+            following_0 = at_3 * 64;
+            following_1 = at_4 * 64;
             float totals_0[32];
             UNROLL for (int i = 0; i < 32; i++) totals_0[i] = 0.0f;
             float partials_0[32];
@@ -267,32 +265,46 @@ extern "C" __global__ void __launch_bounds__(256, 1) scaled_mm_hopper_64x64_sm_9
             UNROLL for (int i = 0; i < 32; i++) partials_1[i] = 0.0f;
             #pragma unroll 1
             for (int first = 0; first < all_turns; first += 4) {
-                float fetched_0_rows[2];
-                UNROLL for (int i = 0; i < 2; i++) fetched_0_rows[i] = upcoming_0_rows[i];
-                float fetched_0_segments[1];
-                UNROLL for (int i = 0; i < 1; i++) fetched_0_segments[i] = upcoming_0_segments[i];
-                float fetched_1_rows[2];
-                UNROLL for (int i = 0; i < 2; i++) fetched_1_rows[i] = upcoming_1_rows[i];
-                float fetched_1_segments[1];
-                UNROLL for (int i = 0; i < 1; i++) fetched_1_segments[i] = upcoming_1_segments[i];
-                const int quad_2 = lane >> 2;
-                const int rows_0_2 = tops_0_2 + quad_2;
-                const int rows_1_2 = tops_0_2 + 8 + quad_2;
-                const int ks_0_2 = (first + 4 + (lane & 3)) * 2 * 128;
-                const int ks_1_2 = ((first + 4 + (lane & 3)) * 2 + 1) * 128;
-                upcoming_0_rows[0] = a_scales[min(rows_0_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
+                int chosen_0_0;
+                int chosen_0_1;
+                int chosen_1;
+                if (first + 4 < all_turns) {
+                    chosen_0_0 = origin_0;
+                    chosen_0_1 = origin_1;
+                    chosen_1 = first + 4;
+                } else {
+                    chosen_0_0 = following_0;
+                    chosen_0_1 = following_1;
+                    chosen_1 = 0;
+                }
+                const int ahead_0_0 = chosen_0_0;
+                const int ahead_0_1 = chosen_0_1;
+                const int ahead_1 = chosen_1;
+                const float fetched_0_rows_0 = upcoming_0_rows_0;
+                const float fetched_0_rows_1 = upcoming_0_rows_1;
+                const float fetched_0_blocks_0 = upcoming_0_blocks_0;
+                const float fetched_1_rows_0 = upcoming_1_rows_0;
+                const float fetched_1_rows_1 = upcoming_1_rows_1;
+                const float fetched_1_blocks_0 = upcoming_1_blocks_0;
+                const int top_2 = min(max(a_shape0 - 64, 0), max(ahead_0_0, 0)) + output_plane * 16;
+                const int cols_0_2 = (max(ahead_0_1, 0) >> 6) * 64;
+                const int rows_0_2 = top_2 + (lane >> 2);
+                const int rows_1_2 = top_2 + 8 + (lane >> 2);
+                const int ks_0_2 = (ahead_1 + (lane & 3)) * 2 * 128;
+                const int ks_1_2 = ((ahead_1 + (lane & 3)) * 2 + 1) * 128;
+                upcoming_0_rows_0 = a_scales[min(rows_0_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
                     a_scales_shape1 - 1)];
-                upcoming_0_rows[1] = a_scales[min(rows_1_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
+                upcoming_0_rows_1 = a_scales[min(rows_1_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
                     a_scales_shape1 - 1)];
-                upcoming_0_segments[0] =
-                    w_scales[min(scales_left >> 7, w_scales_shape0 - 1) * w_scales_stride0 + min(ks_0_2 >> 7,
+                upcoming_0_blocks_0 =
+                    w_scales[min(cols_0_2 >> 7, w_scales_shape0 - 1) * w_scales_stride0 + min(ks_0_2 >> 7,
                     w_scales_shape1 - 1)];
-                upcoming_1_rows[0] = a_scales[min(rows_0_2, a_shape0 - 1) * a_scales_stride0 + min(ks_1_2 >> 7,
+                upcoming_1_rows_0 = a_scales[min(rows_0_2, a_shape0 - 1) * a_scales_stride0 + min(ks_1_2 >> 7,
                     a_scales_shape1 - 1)];
-                upcoming_1_rows[1] = a_scales[min(rows_1_2, a_shape0 - 1) * a_scales_stride0 + min(ks_1_2 >> 7,
+                upcoming_1_rows_1 = a_scales[min(rows_1_2, a_shape0 - 1) * a_scales_stride0 + min(ks_1_2 >> 7,
                     a_scales_shape1 - 1)];
-                upcoming_1_segments[0] =
-                    w_scales[min(scales_left >> 7, w_scales_shape0 - 1) * w_scales_stride0 + min(ks_1_2 >> 7,
+                upcoming_1_blocks_0 =
+                    w_scales[min(cols_0_2 >> 7, w_scales_shape0 - 1) * w_scales_stride0 + min(ks_1_2 >> 7,
                     w_scales_shape1 - 1)];
                 #pragma unroll 1
                 for (int turn = 0; turn < min(4, all_turns - first); turn++) {
@@ -312,49 +324,43 @@ extern "C" __global__ void __launch_bounds__(256, 1) scaled_mm_hopper_64x64_sm_9
                         (unsigned long long)(uint)((int)((((uint)__cvta_generic_to_shared(&a_tiles[0]) & 0x3ffffu) >>
                         4) | 0x10000u) + ((ring_stage * 16384 + 8192 + warpgroup * 64 * 128) >> 4)) |
                         0x4000004000000000ull);
-                    const float scale = fetched_0_rows[0];
-                    const float scale_2 = fetched_0_rows[1];
-                    const float value_4 = __shfl_sync(0xffffffffu, scale, (lane >> 2) * 4 + turn);
-                    const float value_5 = __shfl_sync(0xffffffffu, scale_2, (lane >> 2) * 4 + turn);
-                    float by_row[2];
-                    by_row[0] = value_4;
-                    by_row[1] = value_5;
                     int element[32];
                     UNROLL for (int i = 0; i < 32; i++) element[i] = i;
                     int strip[32];
                     UNROLL for (int i = 0; i < 32; i++) strip[i] = element[i] >> 5;
                     int row[32];
                     UNROLL for (int i = 0; i < 32; i++) row[i] = 2 * strip[i] + ((element[i] >> 1) & 1);
-                    const float value_6 = __shfl_sync(0xffffffffu, fetched_0_segments[0], turn);
-                    float by_segment[1];
-                    by_segment[0] = value_6;
-                    float factors[32];
-                    UNROLL for (int i = 0; i < 32; i++) factors[i] = by_row[row[i]] * by_segment[element[i] >> 5];
-                    float values_3[32];
-                    UNROLL for (int i = 0; i < 32; i++) values_3[i] = values[i];
-                    await_product_32_f32_but_1(values_3);
-                    UNROLL for (int i = 0; i < 32; i++) partials_0[i] = values_3[i];
-                    UNROLL for (int i = 0; i < 32; i++) totals_0[i] = fmaf(partials_0[i], factors[i], totals_0[i]);
-                    const float scale_3 = fetched_1_rows[0];
-                    const float scale_4 = fetched_1_rows[1];
-                    const float value_7 = __shfl_sync(0xffffffffu, scale_3, (lane >> 2) * 4 + turn);
-                    const float value_8 = __shfl_sync(0xffffffffu, scale_4, (lane >> 2) * 4 + turn);
-                    float by_row_2[2];
-                    by_row_2[0] = value_7;
-                    by_row_2[1] = value_8;
+                    int col[32];
+                    UNROLL for (int i = 0; i < 32; i++) col[i] = (element[i] >> 2) * 8;
+                    const float products_0_0 = __shfl_sync(0xffffffffu,
+                        fetched_0_rows_0 * fetched_0_blocks_0, (lane >> 2) * 4 + turn);
+                    const float products_1_0 = __shfl_sync(0xffffffffu,
+                        fetched_0_rows_1 * fetched_0_blocks_0, (lane >> 2) * 4 + turn);
+                    float by_segment[2];
+                    by_segment[0] = products_0_0;
+                    by_segment[1] = products_1_0;
                     int element_2[32];
                     UNROLL for (int i = 0; i < 32; i++) element_2[i] = i;
                     int strip_2[32];
                     UNROLL for (int i = 0; i < 32; i++) strip_2[i] = element_2[i] >> 5;
                     int row_2[32];
                     UNROLL for (int i = 0; i < 32; i++) row_2[i] = 2 * strip_2[i] + ((element_2[i] >> 1) & 1);
-                    const float value_9 = __shfl_sync(0xffffffffu, fetched_1_segments[0], turn);
-                    float by_segment_2[1];
-                    by_segment_2[0] = value_9;
-                    float factors_2[32];
-                    UNROLL for (int i = 0; i < 32; i++) {
-                        factors_2[i] = by_row_2[row_2[i]] * by_segment_2[element_2[i] >> 5];
-                    }
+                    int col_2[32];
+                    UNROLL for (int i = 0; i < 32; i++) col_2[i] = (element_2[i] >> 2) * 8;
+                    const float products_0_0_2 = __shfl_sync(0xffffffffu,
+                        fetched_1_rows_0 * fetched_1_blocks_0, (lane >> 2) * 4 + turn);
+                    const float products_1_0_2 = __shfl_sync(0xffffffffu,
+                        fetched_1_rows_1 * fetched_1_blocks_0, (lane >> 2) * 4 + turn);
+                    float by_segment_2[2];
+                    by_segment_2[0] = products_0_0_2;
+                    by_segment_2[1] = products_1_0_2;
+                    float values_3[32];
+                    UNROLL for (int i = 0; i < 32; i++) values_3[i] = values[i];
+                    await_product_32_f32_but_1(values_3);
+                    UNROLL for (int i = 0; i < 32; i++) partials_0[i] = values_3[i];
+                    float own[32];
+                    UNROLL for (int i = 0; i < 32; i++) own[i] = by_segment[row[i] + (col[i] >> 6)];
+                    UNROLL for (int i = 0; i < 32; i++) totals_0[i] = fmaf(partials_0[i], own[i], totals_0[i]);
                     float values_4[32];
                     UNROLL for (int i = 0; i < 32; i++) values_4[i] = values_2[i];
                     await_product_32_f32(values_4);
@@ -362,45 +368,61 @@ extern "C" __global__ void __launch_bounds__(256, 1) scaled_mm_hopper_64x64_sm_9
                     if (lane < 1) {
                         arrive((uint)__cvta_generic_to_shared(&barriers_2[ring_stage]));
                     }
-                    UNROLL for (int i = 0; i < 32; i++) totals_0[i] = fmaf(partials_1[i], factors_2[i], totals_0[i]);
+                    float own_2[32];
+                    UNROLL for (int i = 0; i < 32; i++) own_2[i] = by_segment_2[row_2[i] + (col_2[i] >> 6)];
+                    UNROLL for (int i = 0; i < 32; i++) totals_0[i] = fmaf(partials_1[i], own_2[i], totals_0[i]);
                     const bool wraps = ring_stage == 5;
                     ring_stage = wraps ? 0 : ring_stage + 1;
                     ring_phase = wraps ? ring_phase ^ 1 : ring_phase;
                 }
             }
-            const int tops_0_3 = min(max(a_shape0 - 64, 0), max(origin_0, 0)) + plane_id * 16;
-            const int cols_0_2 = (max(origin_1, 0) >> 6) * 64;
-            const int quad_2 = lane >> 2;
-            const int rows_0_2 = tops_0_3 + quad_2;
-            const int rows_1_2 = tops_0_3 + 8 + quad_2;
-            const int ks_0_2 = (lane & 3) * 2 * 128;
-            const int ks_1_2 = ((lane & 3) * 2 + 1) * 128;
-            upcoming_0_rows[0] = a_scales[min(rows_0_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
-                a_scales_shape1 - 1)];
-            upcoming_0_rows[1] = a_scales[min(rows_1_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
-                a_scales_shape1 - 1)];
-            upcoming_0_segments[0] =
-                w_scales[min(cols_0_2 >> 7, w_scales_shape0 - 1) * w_scales_stride0 + min(ks_0_2 >> 7,
-                w_scales_shape1 - 1)];
-            upcoming_1_rows[0] = a_scales[min(rows_0_2, a_shape0 - 1) * a_scales_stride0 + min(ks_1_2 >> 7,
-                a_scales_shape1 - 1)];
-            upcoming_1_rows[1] = a_scales[min(rows_1_2, a_shape0 - 1) * a_scales_stride0 + min(ks_1_2 >> 7,
-                a_scales_shape1 - 1)];
-            upcoming_1_segments[0] =
-                w_scales[min(cols_0_2 >> 7, w_scales_shape0 - 1) * w_scales_stride0 + min(ks_1_2 >> 7,
-                w_scales_shape1 - 1)];
-            const int repeated_rows = __shfl_sync(0xffffffffu, own_top - tops_0_2, 0);
+            float sums[32];
+            UNROLL for (int i = 0; i < 32; i++) sums[i] = totals_0[i];
+            int parked_top_2 = parked_top;
+            int parked_left_2 = parked_left;
+            int parked_unsent_2 = parked_unsent;
+            const int top_2 = min(max(a_shape0 - 64, 0), max(origin_0, 0)) + output_plane * 16;
+            const int strip_left = (max(origin_1, 0) >> 6) * 64;
+            int parked_top_3 = parked_top_2;
+            int parked_left_3 = parked_left_2;
+            int parked_unsent_3 = parked_unsent_2;
+            while (parked_unsent_3 > 0) {
+                int trickle_result_top;
+                int trickle_result_left;
+                int trickle_result_unsent;
+                if (parked_unsent_3 == 0) {
+                    trickle_result_top = parked_top_3;
+                    trickle_result_left = parked_left_3;
+                    trickle_result_unsent = parked_unsent_3;
+                } else {
+                    const int slab = max(1 - parked_unsent_3, 0);
+                    if (elect_lane()) {
+                        store_tile_2d((uint)__cvta_generic_to_shared(&rooms[output_plane * 1024 + slab * 1024]),
+                            (unsigned long long)&out_map, parked_top_3, parked_left_3 + slab * 64);
+                    }
+                    trickle_result_top = parked_top_3;
+                    trickle_result_left = parked_left_3;
+                    trickle_result_unsent = parked_unsent_3 - 1;
+                }
+                parked_top_3 = trickle_result_top;
+                parked_left_3 = trickle_result_left;
+                parked_unsent_3 = trickle_result_unsent;
+            }
+            const int repeated_rows = origin_0 - top_2;
+            int store_result_top;
+            int store_result_left;
+            int store_result_unsent;
             if (repeated_rows <= 0) {
                 float part[32];
-                UNROLL for (int i = 0; i < 32; i++) part[i] = totals_0[i];
-                const int rooms_offset = plane_id * 1024;
+                UNROLL for (int i = 0; i < 32; i++) part[i] = sums[i];
+                const int rooms_offset = output_plane * 1024;
                 await_stores_0();
                 __syncwarp();
                 int cols[32];
                 UNROLL for (int i = 0; i < 32; i++) cols[i] = (lane & 3) * 2 + (i & 1) + (i >> 2) * 8;
                 float values[32];
                 UNROLL for (int i = 0; i < 32; i++) {
-                    values[i] = part[i] + f32_from_bf16(scales_left + cols[i] < w_shape0 ? bias[scales_left + cols[i]]
+                    values[i] = part[i] + f32_from_bf16(strip_left + cols[i] < w_shape0 ? bias[strip_left + cols[i]]
                         : 0);
                 }
                 __align__(16) ushort values_2[32];
@@ -408,70 +430,127 @@ extern "C" __global__ void __launch_bounds__(256, 1) scaled_mm_hopper_64x64_sm_9
                     ((uint*)values_2)[i] = bf16x2_from_f32(values[i * 2], values[i * 2 + 1]);
                 }
                 const int value_4 = (lane >> 3) * 2;
-                const int rooms_offset_2 =
-                    rooms_offset + (((value_4 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_4 >> 2) * 8;
-                const int value_5 = ((lane >> 3) + 4) * 2;
-                const int rooms_offset_3 =
-                    rooms_offset + (((value_5 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_5 >> 2) * 8;
-                const int value_6 = ((lane >> 3) + 8) * 2;
-                const int rooms_offset_4 =
-                    rooms_offset + (((value_6 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_6 >> 2) * 8;
-                const int value_7 = ((lane >> 3) + 12) * 2;
-                const int rooms_offset_5 =
-                    rooms_offset + (((value_7 >> 1) & 1) * 8 + (lane & 7)) * 64 + (value_7 >> 2) * 8;
+                const int value_5 = (lane & 7) * 64 + (value_4 >> 2) * 8;
+                const int value_6 = ((lane >> 3) + 4) * 2;
+                const int value_7 = (lane & 7) * 64 + (value_6 >> 2) * 8;
+                const int value_8 = ((lane >> 3) + 8) * 2;
+                const int value_9 = (lane & 7) * 64 + (value_8 >> 2) * 8;
+                const int value_10 = ((lane >> 3) + 12) * 2;
+                const int value_11 = (lane & 7) * 64 + (value_10 >> 2) * 8;
                 __align__(16) uint values_3[16];
                 UNROLL for (int i = 0; i < 16; i++) values_3[i] = ((uint*)values_2)[i];
                 uint values_4[4];
                 UNROLL for (int i = 0; i < 4; i++) values_4[i] = values_3[i];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_2 ^
-                    (((rooms_offset_2 >> 6) & 7) * 8)]), values_4);
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + ((value_4 >> 1) & 1) * 8 * 64 +
+                    (value_5 ^ ((value_5 >> 6) * 8))]), values_4);
                 uint values_5[4];
                 UNROLL for (int i = 0; i < 4; i++) values_5[i] = values_3[i + 4];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_3 ^
-                    (((rooms_offset_3 >> 6) & 7) * 8)]), values_5);
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + ((value_6 >> 1) & 1) * 8 * 64 +
+                    (value_7 ^ ((value_7 >> 6) * 8))]), values_5);
                 uint values_6[4];
                 UNROLL for (int i = 0; i < 4; i++) values_6[i] = values_3[i + 8];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_4 ^
-                    (((rooms_offset_4 >> 6) & 7) * 8)]), values_6);
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + ((value_8 >> 1) & 1) * 8 * 64 +
+                    (value_9 ^ ((value_9 >> 6) * 8))]), values_6);
                 uint values_7[4];
                 UNROLL for (int i = 0; i < 4; i++) values_7[i] = values_3[i + 12];
-                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset_5 ^
-                    (((rooms_offset_5 >> 6) & 7) * 8)]), values_7);
+                store_matrices_x4((uint)__cvta_generic_to_shared(&rooms[rooms_offset + ((value_10 >> 1) & 1) * 8 * 64 +
+                    (value_11 ^ ((value_11 >> 6) * 8))]), values_7);
                 proxy_fence();
                 __syncwarp();
-                if (elect_lane()) {
-                    store_tile_2d((uint)__cvta_generic_to_shared(&rooms[rooms_offset]), (unsigned long long)&out_map,
-                        tops_0_2, scales_left);
-                }
-            } else if (repeated_rows < 16) {
-                int cols[32];
-                UNROLL for (int i = 0; i < 32; i++) cols[i] = (lane & 3) * 2 + (i & 1) + (i >> 2) * 8;
-                float values[32];
-                UNROLL for (int i = 0; i < 32; i++) {
-                    values[i] = totals_0[i] + f32_from_bf16(scales_left + cols[i] < w_shape0
-                        ? bias[scales_left + cols[i]] : 0);
-                }
-                __align__(16) ushort finished[32];
-                UNROLL for (int i = 0; i < 16; i++) {
-                    ((uint*)finished)[i] = bf16x2_from_f32(values[i * 2], values[i * 2 + 1]);
-                }
-                const int value_4 = min(max(own_top, 0), a_shape0);
-                const int value_5 = tops_0_2 - own_top;
-                int values_2[16];
-                UNROLL for (int i = 0; i < 16; i++) values_2[i] = i * 2;
-                const int value_6 = (lane & 3) * 2;
-                const int value_7 = lane >> 2;
-                UNROLL for (int i = 0; i < 16; i++) {
-                    if ((uint)(value_5 + (value_7 + ((values_2[i] >> 1) & 1) * 8)) < (uint)max(a_shape0 - value_4, 0)
-                        && scales_left + (value_6 + (values_2[i] & 1) + (values_2[i] >> 2) * 8) < w_shape0) {
-                        *(uint*)&out[value_4 * out_stride0 + value_5 * out_stride0 + scales_left +
-                            (value_7 + ((values_2[i] >> 1) & 1) * 8) * out_stride0 +
-                            (value_6 + (values_2[i] & 1) + (values_2[i] >> 2) * 8)] = ((uint*)finished)[i];
+                store_result_top = top_2;
+                store_result_left = strip_left;
+                store_result_unsent = 1;
+            } else {
+                if (repeated_rows < 16) {
+                    int cols[32];
+                    UNROLL for (int i = 0; i < 32; i++) cols[i] = (lane & 3) * 2 + (i & 1) + (i >> 2) * 8;
+                    float values[32];
+                    UNROLL for (int i = 0; i < 32; i++) {
+                        values[i] = sums[i] + f32_from_bf16(strip_left + cols[i] < w_shape0
+                            ? bias[strip_left + cols[i]] : 0);
                     }
+                    __align__(16) ushort finished[32];
+                    UNROLL for (int i = 0; i < 16; i++) {
+                        ((uint*)finished)[i] = bf16x2_from_f32(values[i * 2], values[i * 2 + 1]);
+                    }
+                    const int value_4 = min(max(origin_0, 0), a_shape0);
+                    const int value_5 = top_2 - origin_0;
+                    int values_2[16];
+                    UNROLL for (int i = 0; i < 16; i++) values_2[i] = i * 2;
+                    const int value_6 = (lane & 3) * 2;
+                    const int value_7 = lane >> 2;
+                    UNROLL for (int i = 0; i < 16; i++) {
+                        if ((uint)(value_5 + (value_7 + ((values_2[i] >> 1) & 1) * 8)) <
+                            (uint)max(a_shape0 - value_4, 0)
+                            && strip_left + (value_6 + (values_2[i] & 1) + (values_2[i] >> 2) * 8) < w_shape0) {
+                            *(uint*)&out[value_4 * out_stride0 + value_5 * out_stride0 + strip_left +
+                                (value_7 + ((values_2[i] >> 1) & 1) * 8) * out_stride0 +
+                                (value_6 + (values_2[i] & 1) + (values_2[i] >> 2) * 8)] = ((uint*)finished)[i];
+                        }
+                    }
+                    full_proxy_fence();
+                    __syncwarp();
                 }
-                full_proxy_fence();
-                __syncwarp();
+                store_result_top = 0;
+                store_result_left = 0;
+                store_result_unsent = 0;
             }
+            parked_top_2 = store_result_top;
+            parked_left_2 = store_result_left;
+            parked_unsent_2 = store_result_unsent;
+            int parked_top_4 = parked_top_2;
+            int parked_left_4 = parked_left_2;
+            int parked_unsent_4 = parked_unsent_2;
+            while (parked_unsent_4 > 0) {
+                int trickle_result_top;
+                int trickle_result_left;
+                int trickle_result_unsent;
+                if (parked_unsent_4 == 0) {
+                    trickle_result_top = parked_top_4;
+                    trickle_result_left = parked_left_4;
+                    trickle_result_unsent = parked_unsent_4;
+                } else {
+                    const int slab = max(1 - parked_unsent_4, 0);
+                    if (elect_lane()) {
+                        store_tile_2d((uint)__cvta_generic_to_shared(&rooms[output_plane * 1024 + slab * 1024]),
+                            (unsigned long long)&out_map, parked_top_4, parked_left_4 + slab * 64);
+                    }
+                    trickle_result_top = parked_top_4;
+                    trickle_result_left = parked_left_4;
+                    trickle_result_unsent = parked_unsent_4 - 1;
+                }
+                parked_top_4 = trickle_result_top;
+                parked_left_4 = trickle_result_left;
+                parked_unsent_4 = trickle_result_unsent;
+            }
+            parked_top = 0;
+            parked_left = 0;
+            parked_unsent = 0;
+        }
+        int parked_top_2 = parked_top;
+        int parked_left_2 = parked_left;
+        int parked_unsent_2 = parked_unsent;
+        while (parked_unsent_2 > 0) {
+            int trickle_result_top;
+            int trickle_result_left;
+            int trickle_result_unsent;
+            if (parked_unsent_2 == 0) {
+                trickle_result_top = parked_top_2;
+                trickle_result_left = parked_left_2;
+                trickle_result_unsent = parked_unsent_2;
+            } else {
+                const int slab = max(1 - parked_unsent_2, 0);
+                if (elect_lane()) {
+                    store_tile_2d((uint)__cvta_generic_to_shared(&rooms[output_plane * 1024 + slab * 1024]),
+                        (unsigned long long)&out_map, parked_top_2, parked_left_2 + slab * 64);
+                }
+                trickle_result_top = parked_top_2;
+                trickle_result_left = parked_left_2;
+                trickle_result_unsent = parked_unsent_2 - 1;
+            }
+            parked_top_2 = trickle_result_top;
+            parked_left_2 = trickle_result_left;
+            parked_unsent_2 = trickle_result_unsent;
         }
     } else {
         bool chosen = (plane_id & 3) == 0 && elect_lane();
@@ -528,12 +607,12 @@ extern "C" __global__ void __launch_bounds__(256, 1) scaled_mm_hopper_64x64_sm_9
 #undef await_product_32_f32_but_1
 #undef await_product_32_f32
 #undef arrive
+#undef elect_lane
+#undef store_tile_2d
 #undef await_stores_0
 #undef f32_from_bf16
 #undef bf16x2_from_f32
 #undef store_matrices_x4
-#undef elect_lane
-#undef store_tile_2d
 #undef full_proxy_fence
 #undef arrive_expecting_32768
 #undef load_tile_2d

@@ -62,8 +62,8 @@ extern "C" __global__ void __launch_bounds__(128) scaled_mm_native_sm_89(
     ushort* __restrict__ out, int out_stride0,
     int processors
 ) {
-    __align__(16) __shared__ uchar a_tiles[18432];
-    __align__(16) __shared__ uchar w_tiles[18432];
+    __align__(1024) __shared__ uchar a_tiles[16384];
+    __align__(1024) __shared__ uchar w_tiles[16384];
     const int group_x = (int)blockIdx.x;
     const int thread_id = (int)threadIdx.x;
     const int plane_id = thread_id >> 5;
@@ -84,60 +84,69 @@ extern "C" __global__ void __launch_bounds__(128) scaled_mm_native_sm_89(
     const int scales_tops_0 = top + row;
     const int scales_tops_1 = top + row + 16;
     const int scales_left = left + col;
-    const int quad_ = lane >> 2;
-    const int rows_0 = scales_tops_0 + quad_;
-    const int rows_1 = scales_tops_0 + 8 + quad_;
-    const int rows_2 = scales_tops_1 + quad_;
-    const int rows_3 = scales_tops_1 + 8 + quad_;
+    const int rows_0 = scales_tops_0 + (lane >> 2);
+    const int rows_1 = scales_tops_0 + 8 + (lane >> 2);
+    const int rows_2 = scales_tops_1 + (lane >> 2);
+    const int rows_3 = scales_tops_1 + 8 + (lane >> 2);
     const int ks_0 = (lane & 3) * 128;
-    float upcoming_0_rows[4];
-    upcoming_0_rows[0] = a_scales[min(rows_0, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
-    upcoming_0_rows[1] = a_scales[min(rows_1, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
-    upcoming_0_rows[2] = a_scales[min(rows_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
-    upcoming_0_rows[3] = a_scales[min(rows_3, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
-    float upcoming_0_segments[1];
-    upcoming_0_segments[0] =
+    float upcoming_0_rows_0 =
+        a_scales[min(rows_0, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
+    float upcoming_0_rows_1 =
+        a_scales[min(rows_1, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
+    float upcoming_0_rows_2 =
+        a_scales[min(rows_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
+    float upcoming_0_rows_3 =
+        a_scales[min(rows_3, a_shape0 - 1) * a_scales_stride0 + min(ks_0 >> 7, a_scales_shape1 - 1)];
+    float upcoming_0_blocks_0 =
         w_scales[min(scales_left >> 7, w_scales_shape0 - 1) * w_scales_stride0 + min(ks_0 >> 7, w_scales_shape1 - 1)];
     float total[32];
     UNROLL for (int i = 0; i < 32; i++) total[i] = 0.0f;
     const int a_offset = top * a_stride0;
     UNROLL for (int step = 0; step < 4; step++) {
-        const int row_2 = (thread_id >> 3) + step * 16;
+        const int value_2 = thread_id >> 3;
+        const int value_3 = step * 16;
+        const int row_2 = value_2 + value_3;
         const int col_2 = (thread_id & 7) * 16;
-        copy_async((uint)__cvta_generic_to_shared(&a_tiles[row_2 * 144 + col_2]),
+        const int value_4 = value_2 * 128 + col_2;
+        copy_async((uint)__cvta_generic_to_shared(&a_tiles[value_3 * 128 + (value_4 ^ (((value_4 >> 7) & 7) * 16))]),
             (unsigned long long)&a[a_offset + row_2 * a_stride0 + col_2], (uint)(top + row_2 < a_shape0
             && col_2 < a_shape1) * 16u);
     }
     const int w_offset = left * w_stride0;
     UNROLL for (int step = 0; step < 4; step++) {
-        const int row_2 = (thread_id >> 3) + step * 16;
+        const int value_2 = thread_id >> 3;
+        const int value_3 = step * 16;
+        const int row_2 = value_2 + value_3;
         const int col_2 = (thread_id & 7) * 16;
-        copy_async((uint)__cvta_generic_to_shared(&w_tiles[row_2 * 144 + col_2]),
+        const int value_4 = value_2 * 128 + col_2;
+        copy_async((uint)__cvta_generic_to_shared(&w_tiles[value_3 * 128 + (value_4 ^ (((value_4 >> 7) & 7) * 16))]),
             (unsigned long long)&w[w_offset + row_2 * w_stride0 + col_2], (uint)(left + row_2 < w_shape0
             && col_2 < a_shape1) * 16u);
     }
     commit_copies();
+    int stage = 0;
+    int free = 1;
     #pragma unroll 1
     for (int first = 0; first < turns; first += 4) {
-        float fetched_0_rows[4];
-        UNROLL for (int i = 0; i < 4; i++) fetched_0_rows[i] = upcoming_0_rows[i];
-        float fetched_0_segments[1];
-        UNROLL for (int i = 0; i < 1; i++) fetched_0_segments[i] = upcoming_0_segments[i];
-        const int quad_2 = lane >> 2;
-        const int rows_0_2 = scales_tops_0 + quad_2;
-        const int rows_1_2 = scales_tops_0 + 8 + quad_2;
-        const int rows_2_2 = scales_tops_1 + quad_2;
-        const int rows_3_2 = scales_tops_1 + 8 + quad_2;
+        const float fetched_0_rows_0 = upcoming_0_rows_0;
+        const float fetched_0_rows_1 = upcoming_0_rows_1;
+        const float fetched_0_rows_2 = upcoming_0_rows_2;
+        const float fetched_0_rows_3 = upcoming_0_rows_3;
+        const float fetched_0_blocks_0 = upcoming_0_blocks_0;
+        const int rows_0_2 = scales_tops_0 + (lane >> 2);
+        const int rows_1_2 = scales_tops_0 + 8 + (lane >> 2);
+        const int rows_2_2 = scales_tops_1 + (lane >> 2);
+        const int rows_3_2 = scales_tops_1 + 8 + (lane >> 2);
         const int ks_0_2 = (first + 4 + (lane & 3)) * 128;
-        upcoming_0_rows[0] = a_scales[min(rows_0_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
+        upcoming_0_rows_0 = a_scales[min(rows_0_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
             a_scales_shape1 - 1)];
-        upcoming_0_rows[1] = a_scales[min(rows_1_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
+        upcoming_0_rows_1 = a_scales[min(rows_1_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
             a_scales_shape1 - 1)];
-        upcoming_0_rows[2] = a_scales[min(rows_2_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
+        upcoming_0_rows_2 = a_scales[min(rows_2_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
             a_scales_shape1 - 1)];
-        upcoming_0_rows[3] = a_scales[min(rows_3_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
+        upcoming_0_rows_3 = a_scales[min(rows_3_2, a_shape0 - 1) * a_scales_stride0 + min(ks_0_2 >> 7,
             a_scales_shape1 - 1)];
-        upcoming_0_segments[0] =
+        upcoming_0_blocks_0 =
             w_scales[min(scales_left >> 7, w_scales_shape0 - 1) * w_scales_stride0 + min(ks_0_2 >> 7,
             w_scales_shape1 - 1)];
         #pragma unroll 1
@@ -146,88 +155,128 @@ extern "C" __global__ void __launch_bounds__(128) scaled_mm_native_sm_89(
             UNROLL for (int i = 0; i < 32; i++) partial[i] = 0.0f;
             await_copies_0();
             __syncthreads();
-            const int a_tiles_offset = ((turn + 1) & 1) * 9216;
-            const int value_2 = (turn + 1) * 128;
-            const int a_offset_2 = top * a_stride0 + value_2;
+            const int a_tiles_offset = stage * 8192 + row * 128;
+            const int w_tiles_offset = stage * 8192 + col * 128;
+            const int value_2 = (lane >> 3) * 4;
+            const int value_3 = (lane & 7) * 128 + (value_2 >> 3) * 16;
+            const int value_4 = ((lane >> 3) + 4) * 4;
+            const int value_5 = (lane & 7) * 128 + ((value_4 >> 3) & 1) * 16;
+            uint values[4];
+            load_matrices_x4(values,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset + ((value_2 >> 2) & 1) * 8 * 128 +
+                (value_3 ^ ((value_3 >> 7) * 16))]));
+            uint values_2[4];
+            load_matrices_x4(values_2,
+                (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset + (((value_4 >> 2) & 1) * 8 + 16) * 128 +
+                (value_5 ^ ((value_5 >> 7) * 16))]));
+            uint operands_0[8];
+            UNROLL for (int i = 0; i < 4; i++) operands_0[i] = values[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_0[4 + i] = values_2[i];
+            const int value_6 = (lane >> 3) * 4;
+            const int value_7 = ((value_6 >> 2) & 1) * 16 + (lane & 7) * 128;
+            const int value_8 = ((lane >> 3) + 4) * 4;
+            const int value_9 = ((value_8 >> 2) & 1) * 16 + (lane & 7) * 128;
+            uint values_3[4];
+            load_matrices_x4(values_3,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset + (value_6 >> 3) * 8 * 128 +
+                (value_7 ^ ((value_7 >> 7) * 16))]));
+            uint values_4[4];
+            load_matrices_x4(values_4,
+                (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset + (value_8 >> 3) * 8 * 128 +
+                (value_9 ^ ((value_9 >> 7) * 16))]));
+            uint operands_1[8];
+            UNROLL for (int i = 0; i < 4; i++) operands_1[i] = values_3[i];
+            UNROLL for (int i = 0; i < 4; i++) operands_1[4 + i] = values_4[i];
+            const int a_tiles_offset_2 = free * 8192;
+            const int value_10 = (turn + 1) * 128;
+            const int a_offset_2 = top * a_stride0 + value_10;
             UNROLL for (int step = 0; step < 4; step++) {
-                const int row_2 = (thread_id >> 3) + step * 16;
+                const int value_11 = thread_id >> 3;
+                const int value_12 = step * 16;
+                const int row_2 = value_11 + value_12;
                 const int col_2 = (thread_id & 7) * 16;
-                copy_async((uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset + row_2 * 144 + col_2]),
+                const int value_13 = value_11 * 128 + col_2;
+                copy_async((uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_2 + value_12 * 128 +
+                    (value_13 ^ (((value_13 >> 7) & 7) * 16))]),
                     (unsigned long long)&a[a_offset_2 + row_2 * a_stride0 + col_2], (uint)(top + row_2 < a_shape0
-                    && value_2 + col_2 < a_shape1) * 16u);
+                    && value_10 + col_2 < a_shape1) * 16u);
             }
-            const int w_tiles_offset = ((turn + 1) & 1) * 9216;
-            const int value_3 = (turn + 1) * 128;
-            const int w_offset_2 = left * w_stride0 + value_3;
+            const int w_tiles_offset_2 = free * 8192;
+            const int value_11 = (turn + 1) * 128;
+            const int w_offset_2 = left * w_stride0 + value_11;
             UNROLL for (int step = 0; step < 4; step++) {
-                const int row_2 = (thread_id >> 3) + step * 16;
+                const int value_12 = thread_id >> 3;
+                const int value_13 = step * 16;
+                const int row_2 = value_12 + value_13;
                 const int col_2 = (thread_id & 7) * 16;
-                copy_async((uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset + row_2 * 144 + col_2]),
+                const int value_14 = value_12 * 128 + col_2;
+                copy_async((uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_2 + value_13 * 128 +
+                    (value_14 ^ (((value_14 >> 7) & 7) * 16))]),
                     (unsigned long long)&w[w_offset_2 + row_2 * w_stride0 + col_2], (uint)(left + row_2 < w_shape0
-                    && value_3 + col_2 < a_shape1) * 16u);
+                    && value_11 + col_2 < a_shape1) * 16u);
             }
             commit_copies();
-            const int a_tiles_offset_2 = (turn & 1) * 9216 + row * 144;
-            const int w_tiles_offset_2 = (turn & 1) * 9216 + col * 144;
-            float total_2[32];
-            UNROLL for (int i = 0; i < 32; i++) total_2[i] = partial[i];
-            UNROLL for (int k = 0; k < 128; k += 32) {
-                const int a_tiles_offset_3 = a_tiles_offset_2 + k;
-                const int value_4 = (lane >> 3) * 4;
-                const int value_5 = ((lane >> 3) + 4) * 4;
-                uint values[4];
-                load_matrices_x4(values,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_3 + (((value_4 >> 2) & 1) * 8 + (lane & 7))
-                    * 144 + (value_4 >> 3) * 16]));
-                uint values_2[4];
-                load_matrices_x4(values_2,
-                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset_3 +
-                    (((value_5 >> 2) & 1) * 8 + 16 + (lane & 7)) * 144 + ((value_5 >> 3) & 1) * 16]));
-                uint values_3[8];
-                UNROLL for (int i = 0; i < 4; i++) values_3[i] = values[i];
-                UNROLL for (int i = 0; i < 4; i++) values_3[4 + i] = values_2[i];
-                const int w_tiles_offset_3 = w_tiles_offset_2 + k;
-                const int value_6 = (lane >> 3) * 4;
-                const int value_7 = ((lane >> 3) + 4) * 4;
-                uint values_4[4];
-                load_matrices_x4(values_4,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_3 + ((value_6 >> 2) & 1) * 16 +
-                    ((value_6 >> 3) * 8 + (lane & 7)) * 144]));
+            mma_32x32x32_e4m3_e4m3(partial, operands_0, operands_1, partial);
+            UNROLL for (int k = 32; k < 128; k += 32) {
+                const int value_12 = (lane >> 3) * 4;
+                const int value_13 = k + (lane & 7) * 128 + (value_12 >> 3) * 16;
+                const int value_14 = ((lane >> 3) + 4) * 4;
+                const int value_15 = k + (lane & 7) * 128 + ((value_14 >> 3) & 1) * 16;
                 uint values_5[4];
                 load_matrices_x4(values_5,
-                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset_3 + ((value_7 >> 2) & 1) * 16 +
-                    ((value_7 >> 3) * 8 + (lane & 7)) * 144]));
-                uint values_6[8];
-                UNROLL for (int i = 0; i < 4; i++) values_6[i] = values_4[i];
-                UNROLL for (int i = 0; i < 4; i++) values_6[4 + i] = values_5[i];
-                mma_32x32x32_e4m3_e4m3(total_2, values_3, values_6, total_2);
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset + ((value_12 >> 2) & 1) * 8 * 128 +
+                    (value_13 ^ ((value_13 >> 7) * 16))]));
+                uint values_6[4];
+                load_matrices_x4(values_6,
+                    (uint)__cvta_generic_to_shared(&a_tiles[a_tiles_offset + (((value_14 >> 2) & 1) * 8 + 16) * 128 +
+                    (value_15 ^ ((value_15 >> 7) * 16))]));
+                uint values_7[8];
+                UNROLL for (int i = 0; i < 4; i++) values_7[i] = values_5[i];
+                UNROLL for (int i = 0; i < 4; i++) values_7[4 + i] = values_6[i];
+                const int value_16 = (lane >> 3) * 4;
+                const int value_17 = k + ((value_16 >> 2) & 1) * 16 + (lane & 7) * 128;
+                const int value_18 = ((lane >> 3) + 4) * 4;
+                const int value_19 = k + ((value_18 >> 2) & 1) * 16 + (lane & 7) * 128;
+                uint values_8[4];
+                load_matrices_x4(values_8,
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset + (value_16 >> 3) * 8 * 128 +
+                    (value_17 ^ ((value_17 >> 7) * 16))]));
+                uint values_9[4];
+                load_matrices_x4(values_9,
+                    (uint)__cvta_generic_to_shared(&w_tiles[w_tiles_offset + (value_18 >> 3) * 8 * 128 +
+                    (value_19 ^ ((value_19 >> 7) * 16))]));
+                uint values_10[8];
+                UNROLL for (int i = 0; i < 4; i++) values_10[i] = values_8[i];
+                UNROLL for (int i = 0; i < 4; i++) values_10[4 + i] = values_9[i];
+                mma_32x32x32_e4m3_e4m3(partial, values_7, values_10, partial);
             }
-            UNROLL for (int i = 0; i < 32; i++) partial[i] = total_2[i];
+            const int value_12 = stage;
+            stage = stage == 1 ? 0 : stage + 1;
+            free = value_12;
             const int turn_2 = turn - first;
-            const float scale = fetched_0_rows[0];
-            const float scale_2 = fetched_0_rows[1];
-            const float scale_3 = fetched_0_rows[2];
-            const float scale_4 = fetched_0_rows[3];
-            const float value_4 = __shfl_sync(0xffffffffu, scale, (lane >> 2) * 4 + (turn_2 & 3));
-            const float value_5 = __shfl_sync(0xffffffffu, scale_2, (lane >> 2) * 4 + (turn_2 & 3));
-            const float value_6 = __shfl_sync(0xffffffffu, scale_3, (lane >> 2) * 4 + (turn_2 & 3));
-            const float value_7 = __shfl_sync(0xffffffffu, scale_4, (lane >> 2) * 4 + (turn_2 & 3));
-            float by_row[4];
-            by_row[0] = value_4;
-            by_row[1] = value_5;
-            by_row[2] = value_6;
-            by_row[3] = value_7;
             int strip[32];
             UNROLL for (int i = 0; i < 32; i++) strip[i] = i >> 4;
             int element[32];
             UNROLL for (int i = 0; i < 32; i++) element[i] = i & 15;
             int row_2[32];
             UNROLL for (int i = 0; i < 32; i++) row_2[i] = 2 * strip[i] + ((element[i] >> 1) & 1);
-            const float value_8 = __shfl_sync(0xffffffffu, fetched_0_segments[0], turn_2 & 3);
-            float by_segment[1];
-            by_segment[0] = value_8;
+            int col_2[32];
+            UNROLL for (int i = 0; i < 32; i++) col_2[i] = (element[i] >> 2) * 8;
+            const float products_0_0 = __shfl_sync(0xffffffffu,
+                fetched_0_rows_0 * fetched_0_blocks_0, (lane >> 2) * 4 + (turn_2 & 3));
+            const float products_1_0 = __shfl_sync(0xffffffffu,
+                fetched_0_rows_1 * fetched_0_blocks_0, (lane >> 2) * 4 + (turn_2 & 3));
+            const float products_2_0 = __shfl_sync(0xffffffffu,
+                fetched_0_rows_2 * fetched_0_blocks_0, (lane >> 2) * 4 + (turn_2 & 3));
+            const float products_3_0 = __shfl_sync(0xffffffffu,
+                fetched_0_rows_3 * fetched_0_blocks_0, (lane >> 2) * 4 + (turn_2 & 3));
+            float by_segment[4];
+            by_segment[0] = products_0_0;
+            by_segment[1] = products_1_0;
+            by_segment[2] = products_2_0;
+            by_segment[3] = products_3_0;
             float factors[32];
-            UNROLL for (int i = 0; i < 32; i++) factors[i] = by_row[row_2[i]] * by_segment[element[i] >> 4];
+            UNROLL for (int i = 0; i < 32; i++) factors[i] = by_segment[row_2[i] + (col_2[i] >> 5)];
             UNROLL for (int i = 0; i < 32; i++) total[i] = fmaf(partial[i], factors[i], total[i]);
         }
     }

@@ -91,23 +91,20 @@ kernel void scaled_mm_carrier(
     const int scales_tops_0 = top + row;
     const int scales_tops_1 = top + row + 16;
     const int scales_left = left + col;
-    const int quad_ = lane >> 2;
-    const int rows_0 = scales_tops_0 + quad_;
-    const int rows_1 = scales_tops_0 + 8 + quad_;
-    const int rows_2 = scales_tops_1 + quad_;
-    const int rows_3 = scales_tops_1 + 8 + quad_;
+    const int rows_0 = scales_tops_0 + (lane >> 2);
+    const int rows_1 = scales_tops_0 + 8 + (lane >> 2);
+    const int rows_2 = scales_tops_1 + (lane >> 2);
+    const int rows_3 = scales_tops_1 + 8 + (lane >> 2);
     const int ks_0 = (lane & 3) * 128;
-    float upcoming_0_rows[4];
-    upcoming_0_rows[0] = a_scales[min(rows_0, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0 >> 7,
-        args.a_scales_shape1 - 1)];
-    upcoming_0_rows[1] = a_scales[min(rows_1, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0 >> 7,
-        args.a_scales_shape1 - 1)];
-    upcoming_0_rows[2] = a_scales[min(rows_2, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0 >> 7,
-        args.a_scales_shape1 - 1)];
-    upcoming_0_rows[3] = a_scales[min(rows_3, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0 >> 7,
-        args.a_scales_shape1 - 1)];
-    float upcoming_0_segments[1];
-    upcoming_0_segments[0] =
+    float upcoming_0_rows_0 =
+        a_scales[min(rows_0, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0 >> 7, args.a_scales_shape1 - 1)];
+    float upcoming_0_rows_1 =
+        a_scales[min(rows_1, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0 >> 7, args.a_scales_shape1 - 1)];
+    float upcoming_0_rows_2 =
+        a_scales[min(rows_2, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0 >> 7, args.a_scales_shape1 - 1)];
+    float upcoming_0_rows_3 =
+        a_scales[min(rows_3, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0 >> 7, args.a_scales_shape1 - 1)];
+    float upcoming_0_blocks_0 =
         w_scales[min(scales_left >> 7, args.w_scales_shape0 - 1) * args.w_scales_stride0 + min(ks_0 >> 7,
         args.w_scales_shape1 - 1)];
     float total[32];
@@ -144,27 +141,29 @@ kernel void scaled_mm_carrier(
     alignas(16) half values_6[8];
     UNROLL for (int i = 0; i < 8; i++) values_6[i] = values_4[i + 8];
     *(threadgroup uint4*)&w_tiles[row_5 * 40 + (along_4 * 8 + 16)] = *(thread uint4*)values_6;
+    int stage = 0;
+    int free = 1;
     #pragma unroll 1
     for (int first = 0; first < turns; first += 4) {
-        float fetched_0_rows[4];
-        UNROLL for (int i = 0; i < 4; i++) fetched_0_rows[i] = upcoming_0_rows[i];
-        float fetched_0_segments[1];
-        UNROLL for (int i = 0; i < 1; i++) fetched_0_segments[i] = upcoming_0_segments[i];
-        const int quad_2 = lane >> 2;
-        const int rows_0_2 = scales_tops_0 + quad_2;
-        const int rows_1_2 = scales_tops_0 + 8 + quad_2;
-        const int rows_2_2 = scales_tops_1 + quad_2;
-        const int rows_3_2 = scales_tops_1 + 8 + quad_2;
+        const float fetched_0_rows_0 = upcoming_0_rows_0;
+        const float fetched_0_rows_1 = upcoming_0_rows_1;
+        const float fetched_0_rows_2 = upcoming_0_rows_2;
+        const float fetched_0_rows_3 = upcoming_0_rows_3;
+        const float fetched_0_blocks_0 = upcoming_0_blocks_0;
+        const int rows_0_2 = scales_tops_0 + (lane >> 2);
+        const int rows_1_2 = scales_tops_0 + 8 + (lane >> 2);
+        const int rows_2_2 = scales_tops_1 + (lane >> 2);
+        const int rows_3_2 = scales_tops_1 + 8 + (lane >> 2);
         const int ks_0_2 = (first + 4 + (lane & 3)) * 128;
-        upcoming_0_rows[0] = a_scales[min(rows_0_2, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0_2 >> 7,
+        upcoming_0_rows_0 = a_scales[min(rows_0_2, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0_2 >> 7,
             args.a_scales_shape1 - 1)];
-        upcoming_0_rows[1] = a_scales[min(rows_1_2, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0_2 >> 7,
+        upcoming_0_rows_1 = a_scales[min(rows_1_2, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0_2 >> 7,
             args.a_scales_shape1 - 1)];
-        upcoming_0_rows[2] = a_scales[min(rows_2_2, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0_2 >> 7,
+        upcoming_0_rows_2 = a_scales[min(rows_2_2, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0_2 >> 7,
             args.a_scales_shape1 - 1)];
-        upcoming_0_rows[3] = a_scales[min(rows_3_2, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0_2 >> 7,
+        upcoming_0_rows_3 = a_scales[min(rows_3_2, args.a_shape0 - 1) * args.a_scales_stride0 + min(ks_0_2 >> 7,
             args.a_scales_shape1 - 1)];
-        upcoming_0_segments[0] =
+        upcoming_0_blocks_0 =
             w_scales[min(scales_left >> 7, args.w_scales_shape0 - 1) * args.w_scales_stride0 + min(ks_0_2 >> 7,
             args.w_scales_shape1 - 1)];
         #pragma unroll 1
@@ -186,9 +185,75 @@ kernel void scaled_mm_carrier(
             simdgroup_float8x8 partial_13 = value_2;
             simdgroup_float8x8 partial_14 = value_2;
             simdgroup_float8x8 partial_15 = value_2;
-            const int step = turn * 4;
             threadgroup_barrier(mem_flags::mem_device | mem_flags::mem_threadgroup);
-            const int value_3 = (step + 1) * 32;
+            const int a_tiles_offset = stage * 2560 + row * 40;
+            const int w_tiles_offset = stage * 2560 + col * 40;
+            const simdgroup_half8x8 operands_0_0 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset], 40, 0);
+            const simdgroup_half8x8 operands_0_1 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 8], 40, 0);
+            const simdgroup_half8x8 operands_0_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 16], 40, 0);
+            const simdgroup_half8x8 operands_0_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 24], 40, 0);
+            const simdgroup_half8x8 operands_0_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 320], 40, 0);
+            const simdgroup_half8x8 operands_0_5 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 328], 40, 0);
+            const simdgroup_half8x8 operands_0_6 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 336], 40, 0);
+            const simdgroup_half8x8 operands_0_7 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 344], 40, 0);
+            const simdgroup_half8x8 operands_0_8 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 640], 40, 0);
+            const simdgroup_half8x8 operands_0_9 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 648], 40, 0);
+            const simdgroup_half8x8 operands_0_10 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 656], 40, 0);
+            const simdgroup_half8x8 operands_0_11 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 664], 40, 0);
+            const simdgroup_half8x8 operands_0_12 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 960], 40, 0);
+            const simdgroup_half8x8 operands_0_13 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 968], 40, 0);
+            const simdgroup_half8x8 operands_0_14 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 976], 40, 0);
+            const simdgroup_half8x8 operands_0_15 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset + 984], 40, 0);
+            const simdgroup_half8x8 operands_1_0 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset], 40, 1);
+            const simdgroup_half8x8 operands_1_1 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 320], 40, 1);
+            const simdgroup_half8x8 operands_1_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 640], 40, 1);
+            const simdgroup_half8x8 operands_1_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 960], 40, 1);
+            const simdgroup_half8x8 operands_1_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 8], 40, 1);
+            const simdgroup_half8x8 operands_1_5 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 328], 40, 1);
+            const simdgroup_half8x8 operands_1_6 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 648], 40, 1);
+            const simdgroup_half8x8 operands_1_7 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 968], 40, 1);
+            const simdgroup_half8x8 operands_1_8 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 16], 40, 1);
+            const simdgroup_half8x8 operands_1_9 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 336], 40, 1);
+            const simdgroup_half8x8 operands_1_10 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 656], 40, 1);
+            const simdgroup_half8x8 operands_1_11 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 976], 40, 1);
+            const simdgroup_half8x8 operands_1_12 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 24], 40, 1);
+            const simdgroup_half8x8 operands_1_13 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 344], 40, 1);
+            const simdgroup_half8x8 operands_1_14 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 664], 40, 1);
+            const simdgroup_half8x8 operands_1_15 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset + 984], 40, 1);
+            const int step = turn * 4 + 1;
+            const int value_3 = step * 32;
             const int row_6 = thread_id >> 1;
             const int along_5 = thread_id & 1;
             const int a_col_2 = along_5 * 16;
@@ -196,7 +261,7 @@ kernel void scaled_mm_carrier(
             *(thread uint4*)chunks_0_0_2 = top + row_6 < args.a_shape0 && value_3 + a_col_2 < args.a_shape1
                 ? *(device const uint4*)&a[top * args.a_stride0 + value_3 + row_6 * args.a_stride0 + a_col_2]
                 : uint4(0);
-            const int value_4 = (step + 1) * 32;
+            const int value_4 = step * 32;
             const int row_7 = thread_id >> 1;
             const int along_6 = thread_id & 1;
             const int w_col_2 = along_6 * 16;
@@ -204,25 +269,62 @@ kernel void scaled_mm_carrier(
             *(thread uint4*)chunks_1_0_2 = left + row_7 < args.w_shape0 && value_4 + w_col_2 < args.a_shape1
                 ? *(device const uint4*)&w[left * args.w_stride0 + value_4 + row_7 * args.w_stride0 + w_col_2]
                 : uint4(0);
-            const int a_tiles_offset = row * 40;
-            const int w_tiles_offset = col * 40;
-            simdgroup_float8x8 total_0 = partial_0;
-            simdgroup_float8x8 total_1 = partial_1;
-            simdgroup_float8x8 total_2 = partial_2;
-            simdgroup_float8x8 total_3 = partial_3;
-            simdgroup_float8x8 total_4 = partial_4;
-            simdgroup_float8x8 total_5 = partial_5;
-            simdgroup_float8x8 total_6 = partial_6;
-            simdgroup_float8x8 total_7 = partial_7;
-            simdgroup_float8x8 total_8 = partial_8;
-            simdgroup_float8x8 total_9 = partial_9;
-            simdgroup_float8x8 total_10 = partial_10;
-            simdgroup_float8x8 total_11 = partial_11;
-            simdgroup_float8x8 total_12 = partial_12;
-            simdgroup_float8x8 total_13 = partial_13;
-            simdgroup_float8x8 total_14 = partial_14;
-            simdgroup_float8x8 total_15 = partial_15;
-            UNROLL for (int k = 0; k < 32; k += 32) {
+            partial_0 = multiply_add_8x8(operands_0_3, operands_1_12,
+                multiply_add_8x8(operands_0_2, operands_1_8,
+                multiply_add_8x8(operands_0_1, operands_1_4, multiply_add_8x8(operands_0_0, operands_1_0, partial_0))));
+            partial_1 = multiply_add_8x8(operands_0_3, operands_1_13,
+                multiply_add_8x8(operands_0_2, operands_1_9,
+                multiply_add_8x8(operands_0_1, operands_1_5, multiply_add_8x8(operands_0_0, operands_1_1, partial_1))));
+            partial_2 = multiply_add_8x8(operands_0_3, operands_1_14,
+                multiply_add_8x8(operands_0_2, operands_1_10,
+                multiply_add_8x8(operands_0_1, operands_1_6, multiply_add_8x8(operands_0_0, operands_1_2, partial_2))));
+            partial_3 = multiply_add_8x8(operands_0_3, operands_1_15,
+                multiply_add_8x8(operands_0_2, operands_1_11,
+                multiply_add_8x8(operands_0_1, operands_1_7, multiply_add_8x8(operands_0_0, operands_1_3, partial_3))));
+            partial_4 = multiply_add_8x8(operands_0_7, operands_1_12,
+                multiply_add_8x8(operands_0_6, operands_1_8,
+                multiply_add_8x8(operands_0_5, operands_1_4, multiply_add_8x8(operands_0_4, operands_1_0, partial_4))));
+            partial_5 = multiply_add_8x8(operands_0_7, operands_1_13,
+                multiply_add_8x8(operands_0_6, operands_1_9,
+                multiply_add_8x8(operands_0_5, operands_1_5, multiply_add_8x8(operands_0_4, operands_1_1, partial_5))));
+            partial_6 = multiply_add_8x8(operands_0_7, operands_1_14,
+                multiply_add_8x8(operands_0_6, operands_1_10,
+                multiply_add_8x8(operands_0_5, operands_1_6, multiply_add_8x8(operands_0_4, operands_1_2, partial_6))));
+            partial_7 = multiply_add_8x8(operands_0_7, operands_1_15,
+                multiply_add_8x8(operands_0_6, operands_1_11,
+                multiply_add_8x8(operands_0_5, operands_1_7, multiply_add_8x8(operands_0_4, operands_1_3, partial_7))));
+            partial_8 = multiply_add_8x8(operands_0_11, operands_1_12,
+                multiply_add_8x8(operands_0_10, operands_1_8,
+                multiply_add_8x8(operands_0_9, operands_1_4, multiply_add_8x8(operands_0_8, operands_1_0, partial_8))));
+            partial_9 = multiply_add_8x8(operands_0_11, operands_1_13,
+                multiply_add_8x8(operands_0_10, operands_1_9,
+                multiply_add_8x8(operands_0_9, operands_1_5, multiply_add_8x8(operands_0_8, operands_1_1, partial_9))));
+            partial_10 = multiply_add_8x8(operands_0_11, operands_1_14,
+                multiply_add_8x8(operands_0_10, operands_1_10,
+                multiply_add_8x8(operands_0_9, operands_1_6,
+                multiply_add_8x8(operands_0_8, operands_1_2, partial_10))));
+            partial_11 = multiply_add_8x8(operands_0_11, operands_1_15,
+                multiply_add_8x8(operands_0_10, operands_1_11,
+                multiply_add_8x8(operands_0_9, operands_1_7,
+                multiply_add_8x8(operands_0_8, operands_1_3, partial_11))));
+            partial_12 = multiply_add_8x8(operands_0_15, operands_1_12,
+                multiply_add_8x8(operands_0_14, operands_1_8,
+                multiply_add_8x8(operands_0_13, operands_1_4,
+                multiply_add_8x8(operands_0_12, operands_1_0, partial_12))));
+            partial_13 = multiply_add_8x8(operands_0_15, operands_1_13,
+                multiply_add_8x8(operands_0_14, operands_1_9,
+                multiply_add_8x8(operands_0_13, operands_1_5,
+                multiply_add_8x8(operands_0_12, operands_1_1, partial_13))));
+            partial_14 = multiply_add_8x8(operands_0_15, operands_1_14,
+                multiply_add_8x8(operands_0_14, operands_1_10,
+                multiply_add_8x8(operands_0_13, operands_1_6,
+                multiply_add_8x8(operands_0_12, operands_1_2, partial_14))));
+            partial_15 = multiply_add_8x8(operands_0_15, operands_1_15,
+                multiply_add_8x8(operands_0_14, operands_1_11,
+                multiply_add_8x8(operands_0_13, operands_1_7,
+                multiply_add_8x8(operands_0_12, operands_1_3, partial_15))));
+            #pragma unroll 1
+            for (int k = 32; k < 32; k += 32) {
                 const int a_tiles_offset_2 = a_tiles_offset + k;
                 const simdgroup_half8x8 value_5 =
                     load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2], 40, 0);
@@ -289,694 +391,1005 @@ kernel void scaled_mm_carrier(
                     load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 664], 40, 1);
                 const simdgroup_half8x8 value_36 =
                     load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 984], 40, 1);
-                total_0 = multiply_add_8x8(value_8, value_33,
+                partial_0 = multiply_add_8x8(value_8, value_33,
                     multiply_add_8x8(value_7, value_29,
-                    multiply_add_8x8(value_6, value_25, multiply_add_8x8(value_5, value_21, total_0))));
-                total_1 = multiply_add_8x8(value_8, value_34,
+                    multiply_add_8x8(value_6, value_25, multiply_add_8x8(value_5, value_21, partial_0))));
+                partial_1 = multiply_add_8x8(value_8, value_34,
                     multiply_add_8x8(value_7, value_30,
-                    multiply_add_8x8(value_6, value_26, multiply_add_8x8(value_5, value_22, total_1))));
-                total_2 = multiply_add_8x8(value_8, value_35,
+                    multiply_add_8x8(value_6, value_26, multiply_add_8x8(value_5, value_22, partial_1))));
+                partial_2 = multiply_add_8x8(value_8, value_35,
                     multiply_add_8x8(value_7, value_31,
-                    multiply_add_8x8(value_6, value_27, multiply_add_8x8(value_5, value_23, total_2))));
-                total_3 = multiply_add_8x8(value_8, value_36,
+                    multiply_add_8x8(value_6, value_27, multiply_add_8x8(value_5, value_23, partial_2))));
+                partial_3 = multiply_add_8x8(value_8, value_36,
                     multiply_add_8x8(value_7, value_32,
-                    multiply_add_8x8(value_6, value_28, multiply_add_8x8(value_5, value_24, total_3))));
-                total_4 = multiply_add_8x8(value_12, value_33,
+                    multiply_add_8x8(value_6, value_28, multiply_add_8x8(value_5, value_24, partial_3))));
+                partial_4 = multiply_add_8x8(value_12, value_33,
                     multiply_add_8x8(value_11, value_29,
-                    multiply_add_8x8(value_10, value_25, multiply_add_8x8(value_9, value_21, total_4))));
-                total_5 = multiply_add_8x8(value_12, value_34,
+                    multiply_add_8x8(value_10, value_25, multiply_add_8x8(value_9, value_21, partial_4))));
+                partial_5 = multiply_add_8x8(value_12, value_34,
                     multiply_add_8x8(value_11, value_30,
-                    multiply_add_8x8(value_10, value_26, multiply_add_8x8(value_9, value_22, total_5))));
-                total_6 = multiply_add_8x8(value_12, value_35,
+                    multiply_add_8x8(value_10, value_26, multiply_add_8x8(value_9, value_22, partial_5))));
+                partial_6 = multiply_add_8x8(value_12, value_35,
                     multiply_add_8x8(value_11, value_31,
-                    multiply_add_8x8(value_10, value_27, multiply_add_8x8(value_9, value_23, total_6))));
-                total_7 = multiply_add_8x8(value_12, value_36,
+                    multiply_add_8x8(value_10, value_27, multiply_add_8x8(value_9, value_23, partial_6))));
+                partial_7 = multiply_add_8x8(value_12, value_36,
                     multiply_add_8x8(value_11, value_32,
-                    multiply_add_8x8(value_10, value_28, multiply_add_8x8(value_9, value_24, total_7))));
-                total_8 = multiply_add_8x8(value_16, value_33,
+                    multiply_add_8x8(value_10, value_28, multiply_add_8x8(value_9, value_24, partial_7))));
+                partial_8 = multiply_add_8x8(value_16, value_33,
                     multiply_add_8x8(value_15, value_29,
-                    multiply_add_8x8(value_14, value_25, multiply_add_8x8(value_13, value_21, total_8))));
-                total_9 = multiply_add_8x8(value_16, value_34,
+                    multiply_add_8x8(value_14, value_25, multiply_add_8x8(value_13, value_21, partial_8))));
+                partial_9 = multiply_add_8x8(value_16, value_34,
                     multiply_add_8x8(value_15, value_30,
-                    multiply_add_8x8(value_14, value_26, multiply_add_8x8(value_13, value_22, total_9))));
-                total_10 = multiply_add_8x8(value_16, value_35,
+                    multiply_add_8x8(value_14, value_26, multiply_add_8x8(value_13, value_22, partial_9))));
+                partial_10 = multiply_add_8x8(value_16, value_35,
                     multiply_add_8x8(value_15, value_31,
-                    multiply_add_8x8(value_14, value_27, multiply_add_8x8(value_13, value_23, total_10))));
-                total_11 = multiply_add_8x8(value_16, value_36,
+                    multiply_add_8x8(value_14, value_27, multiply_add_8x8(value_13, value_23, partial_10))));
+                partial_11 = multiply_add_8x8(value_16, value_36,
                     multiply_add_8x8(value_15, value_32,
-                    multiply_add_8x8(value_14, value_28, multiply_add_8x8(value_13, value_24, total_11))));
-                total_12 = multiply_add_8x8(value_20, value_33,
+                    multiply_add_8x8(value_14, value_28, multiply_add_8x8(value_13, value_24, partial_11))));
+                partial_12 = multiply_add_8x8(value_20, value_33,
                     multiply_add_8x8(value_19, value_29,
-                    multiply_add_8x8(value_18, value_25, multiply_add_8x8(value_17, value_21, total_12))));
-                total_13 = multiply_add_8x8(value_20, value_34,
+                    multiply_add_8x8(value_18, value_25, multiply_add_8x8(value_17, value_21, partial_12))));
+                partial_13 = multiply_add_8x8(value_20, value_34,
                     multiply_add_8x8(value_19, value_30,
-                    multiply_add_8x8(value_18, value_26, multiply_add_8x8(value_17, value_22, total_13))));
-                total_14 = multiply_add_8x8(value_20, value_35,
+                    multiply_add_8x8(value_18, value_26, multiply_add_8x8(value_17, value_22, partial_13))));
+                partial_14 = multiply_add_8x8(value_20, value_35,
                     multiply_add_8x8(value_19, value_31,
-                    multiply_add_8x8(value_18, value_27, multiply_add_8x8(value_17, value_23, total_14))));
-                total_15 = multiply_add_8x8(value_20, value_36,
+                    multiply_add_8x8(value_18, value_27, multiply_add_8x8(value_17, value_23, partial_14))));
+                partial_15 = multiply_add_8x8(value_20, value_36,
                     multiply_add_8x8(value_19, value_32,
-                    multiply_add_8x8(value_18, value_28, multiply_add_8x8(value_17, value_24, total_15))));
+                    multiply_add_8x8(value_18, value_28, multiply_add_8x8(value_17, value_24, partial_15))));
             }
-            partial_0 = total_0;
-            partial_1 = total_1;
-            partial_2 = total_2;
-            partial_3 = total_3;
-            partial_4 = total_4;
-            partial_5 = total_5;
-            partial_6 = total_6;
-            partial_7 = total_7;
-            partial_8 = total_8;
-            partial_9 = total_9;
-            partial_10 = total_10;
-            partial_11 = total_11;
-            partial_12 = total_12;
-            partial_13 = total_13;
-            partial_14 = total_14;
-            partial_15 = total_15;
-            const int stage = (step + 1) & 1;
             const int row_8 = thread_id >> 1;
             const int along_7 = thread_id & 1;
             half values_7[16];
             UNROLL for (int i = 0; i < 16; i++) values_7[i] = (half)f32_from_e4m3(chunks_0_0_2[i]);
             alignas(16) half values_8[8];
             UNROLL for (int i = 0; i < 8; i++) values_8[i] = values_7[i];
-            *(threadgroup uint4*)&a_tiles[stage * 2560 + row_8 * 40 + along_7 * 8] = *(thread uint4*)values_8;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&a_tiles[free * 2560 + row_8 * 40 + along_7 * 8] = *(thread uint4*)values_8;
+            }
             alignas(16) half values_9[8];
             UNROLL for (int i = 0; i < 8; i++) values_9[i] = values_7[i + 8];
-            *(threadgroup uint4*)&a_tiles[stage * 2560 + row_8 * 40 + (along_7 * 8 + 16)] = *(thread uint4*)values_9;
-            const int stage_2 = (step + 1) & 1;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&a_tiles[free * 2560 + row_8 * 40 + (along_7 * 8 + 16)] = *(thread uint4*)values_9;
+            }
             const int row_9 = thread_id >> 1;
             const int along_8 = thread_id & 1;
             half values_10[16];
             UNROLL for (int i = 0; i < 16; i++) values_10[i] = (half)f32_from_e4m3(chunks_1_0_2[i]);
             alignas(16) half values_11[8];
             UNROLL for (int i = 0; i < 8; i++) values_11[i] = values_10[i];
-            *(threadgroup uint4*)&w_tiles[stage_2 * 2560 + row_9 * 40 + along_8 * 8] = *(thread uint4*)values_11;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&w_tiles[free * 2560 + row_9 * 40 + along_8 * 8] = *(thread uint4*)values_11;
+            }
             alignas(16) half values_12[8];
             UNROLL for (int i = 0; i < 8; i++) values_12[i] = values_10[i + 8];
-            *(threadgroup uint4*)&w_tiles[stage_2 * 2560 + row_9 * 40 + (along_8 * 8 + 16)] = *(thread uint4*)values_12;
-            const int step_2 = turn * 4 + 1;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&w_tiles[free * 2560 + row_9 * 40 + (along_8 * 8 + 16)] =
+                    *(thread uint4*)values_12;
+            }
+            const int value_5 = stage;
+            stage = stage == 1 ? 0 : stage + 1;
+            free = value_5;
             threadgroup_barrier(mem_flags::mem_device | mem_flags::mem_threadgroup);
-            const int value_5 = (step_2 + 1) * 32;
+            const int a_tiles_offset_2 = stage * 2560 + row * 40;
+            const int w_tiles_offset_2 = stage * 2560 + col * 40;
+            const simdgroup_half8x8 operands_0_0_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2], 40, 0);
+            const simdgroup_half8x8 operands_0_1_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 8], 40, 0);
+            const simdgroup_half8x8 operands_0_2_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 16], 40, 0);
+            const simdgroup_half8x8 operands_0_3_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 24], 40, 0);
+            const simdgroup_half8x8 operands_0_4_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 320], 40, 0);
+            const simdgroup_half8x8 operands_0_5_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 328], 40, 0);
+            const simdgroup_half8x8 operands_0_6_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 336], 40, 0);
+            const simdgroup_half8x8 operands_0_7_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 344], 40, 0);
+            const simdgroup_half8x8 operands_0_8_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 640], 40, 0);
+            const simdgroup_half8x8 operands_0_9_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 648], 40, 0);
+            const simdgroup_half8x8 operands_0_10_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 656], 40, 0);
+            const simdgroup_half8x8 operands_0_11_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 664], 40, 0);
+            const simdgroup_half8x8 operands_0_12_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 960], 40, 0);
+            const simdgroup_half8x8 operands_0_13_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 968], 40, 0);
+            const simdgroup_half8x8 operands_0_14_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 976], 40, 0);
+            const simdgroup_half8x8 operands_0_15_2 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_2 + 984], 40, 0);
+            const simdgroup_half8x8 operands_1_0_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2], 40, 1);
+            const simdgroup_half8x8 operands_1_1_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 320], 40, 1);
+            const simdgroup_half8x8 operands_1_2_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 640], 40, 1);
+            const simdgroup_half8x8 operands_1_3_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 960], 40, 1);
+            const simdgroup_half8x8 operands_1_4_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 8], 40, 1);
+            const simdgroup_half8x8 operands_1_5_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 328], 40, 1);
+            const simdgroup_half8x8 operands_1_6_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 648], 40, 1);
+            const simdgroup_half8x8 operands_1_7_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 968], 40, 1);
+            const simdgroup_half8x8 operands_1_8_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 16], 40, 1);
+            const simdgroup_half8x8 operands_1_9_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 336], 40, 1);
+            const simdgroup_half8x8 operands_1_10_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 656], 40, 1);
+            const simdgroup_half8x8 operands_1_11_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 976], 40, 1);
+            const simdgroup_half8x8 operands_1_12_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 24], 40, 1);
+            const simdgroup_half8x8 operands_1_13_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 344], 40, 1);
+            const simdgroup_half8x8 operands_1_14_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 664], 40, 1);
+            const simdgroup_half8x8 operands_1_15_2 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_2 + 984], 40, 1);
+            const int step_2 = turn * 4 + 2;
+            const int value_6 = step_2 * 32;
             const int row_10 = thread_id >> 1;
             const int along_9 = thread_id & 1;
             const int a_col_3 = along_9 * 16;
             alignas(16) uchar chunks_0_0_3[16];
-            *(thread uint4*)chunks_0_0_3 = top + row_10 < args.a_shape0 && value_5 + a_col_3 < args.a_shape1
-                ? *(device const uint4*)&a[top * args.a_stride0 + value_5 + row_10 * args.a_stride0 + a_col_3]
+            *(thread uint4*)chunks_0_0_3 = top + row_10 < args.a_shape0 && value_6 + a_col_3 < args.a_shape1
+                ? *(device const uint4*)&a[top * args.a_stride0 + value_6 + row_10 * args.a_stride0 + a_col_3]
                 : uint4(0);
-            const int value_6 = (step_2 + 1) * 32;
+            const int value_7 = step_2 * 32;
             const int row_11 = thread_id >> 1;
             const int along_10 = thread_id & 1;
             const int w_col_3 = along_10 * 16;
             alignas(16) uchar chunks_1_0_3[16];
-            *(thread uint4*)chunks_1_0_3 = left + row_11 < args.w_shape0 && value_6 + w_col_3 < args.a_shape1
-                ? *(device const uint4*)&w[left * args.w_stride0 + value_6 + row_11 * args.w_stride0 + w_col_3]
+            *(thread uint4*)chunks_1_0_3 = left + row_11 < args.w_shape0 && value_7 + w_col_3 < args.a_shape1
+                ? *(device const uint4*)&w[left * args.w_stride0 + value_7 + row_11 * args.w_stride0 + w_col_3]
                 : uint4(0);
-            const int a_tiles_offset_2 = (step_2 & 1) * 2560 + row * 40;
-            const int w_tiles_offset_2 = (step_2 & 1) * 2560 + col * 40;
-            simdgroup_float8x8 total_0_2 = partial_0;
-            simdgroup_float8x8 total_1_2 = partial_1;
-            simdgroup_float8x8 total_2_2 = partial_2;
-            simdgroup_float8x8 total_3_2 = partial_3;
-            simdgroup_float8x8 total_4_2 = partial_4;
-            simdgroup_float8x8 total_5_2 = partial_5;
-            simdgroup_float8x8 total_6_2 = partial_6;
-            simdgroup_float8x8 total_7_2 = partial_7;
-            simdgroup_float8x8 total_8_2 = partial_8;
-            simdgroup_float8x8 total_9_2 = partial_9;
-            simdgroup_float8x8 total_10_2 = partial_10;
-            simdgroup_float8x8 total_11_2 = partial_11;
-            simdgroup_float8x8 total_12_2 = partial_12;
-            simdgroup_float8x8 total_13_2 = partial_13;
-            simdgroup_float8x8 total_14_2 = partial_14;
-            simdgroup_float8x8 total_15_2 = partial_15;
-            UNROLL for (int k = 0; k < 32; k += 32) {
+            partial_0 = multiply_add_8x8(operands_0_3_2, operands_1_12_2,
+                multiply_add_8x8(operands_0_2_2, operands_1_8_2,
+                multiply_add_8x8(operands_0_1_2, operands_1_4_2,
+                multiply_add_8x8(operands_0_0_2, operands_1_0_2, partial_0))));
+            partial_1 = multiply_add_8x8(operands_0_3_2, operands_1_13_2,
+                multiply_add_8x8(operands_0_2_2, operands_1_9_2,
+                multiply_add_8x8(operands_0_1_2, operands_1_5_2,
+                multiply_add_8x8(operands_0_0_2, operands_1_1_2, partial_1))));
+            partial_2 = multiply_add_8x8(operands_0_3_2, operands_1_14_2,
+                multiply_add_8x8(operands_0_2_2, operands_1_10_2,
+                multiply_add_8x8(operands_0_1_2, operands_1_6_2,
+                multiply_add_8x8(operands_0_0_2, operands_1_2_2, partial_2))));
+            partial_3 = multiply_add_8x8(operands_0_3_2, operands_1_15_2,
+                multiply_add_8x8(operands_0_2_2, operands_1_11_2,
+                multiply_add_8x8(operands_0_1_2, operands_1_7_2,
+                multiply_add_8x8(operands_0_0_2, operands_1_3_2, partial_3))));
+            partial_4 = multiply_add_8x8(operands_0_7_2, operands_1_12_2,
+                multiply_add_8x8(operands_0_6_2, operands_1_8_2,
+                multiply_add_8x8(operands_0_5_2, operands_1_4_2,
+                multiply_add_8x8(operands_0_4_2, operands_1_0_2, partial_4))));
+            partial_5 = multiply_add_8x8(operands_0_7_2, operands_1_13_2,
+                multiply_add_8x8(operands_0_6_2, operands_1_9_2,
+                multiply_add_8x8(operands_0_5_2, operands_1_5_2,
+                multiply_add_8x8(operands_0_4_2, operands_1_1_2, partial_5))));
+            partial_6 = multiply_add_8x8(operands_0_7_2, operands_1_14_2,
+                multiply_add_8x8(operands_0_6_2, operands_1_10_2,
+                multiply_add_8x8(operands_0_5_2, operands_1_6_2,
+                multiply_add_8x8(operands_0_4_2, operands_1_2_2, partial_6))));
+            partial_7 = multiply_add_8x8(operands_0_7_2, operands_1_15_2,
+                multiply_add_8x8(operands_0_6_2, operands_1_11_2,
+                multiply_add_8x8(operands_0_5_2, operands_1_7_2,
+                multiply_add_8x8(operands_0_4_2, operands_1_3_2, partial_7))));
+            partial_8 = multiply_add_8x8(operands_0_11_2, operands_1_12_2,
+                multiply_add_8x8(operands_0_10_2, operands_1_8_2,
+                multiply_add_8x8(operands_0_9_2, operands_1_4_2,
+                multiply_add_8x8(operands_0_8_2, operands_1_0_2, partial_8))));
+            partial_9 = multiply_add_8x8(operands_0_11_2, operands_1_13_2,
+                multiply_add_8x8(operands_0_10_2, operands_1_9_2,
+                multiply_add_8x8(operands_0_9_2, operands_1_5_2,
+                multiply_add_8x8(operands_0_8_2, operands_1_1_2, partial_9))));
+            partial_10 = multiply_add_8x8(operands_0_11_2, operands_1_14_2,
+                multiply_add_8x8(operands_0_10_2, operands_1_10_2,
+                multiply_add_8x8(operands_0_9_2, operands_1_6_2,
+                multiply_add_8x8(operands_0_8_2, operands_1_2_2, partial_10))));
+            partial_11 = multiply_add_8x8(operands_0_11_2, operands_1_15_2,
+                multiply_add_8x8(operands_0_10_2, operands_1_11_2,
+                multiply_add_8x8(operands_0_9_2, operands_1_7_2,
+                multiply_add_8x8(operands_0_8_2, operands_1_3_2, partial_11))));
+            partial_12 = multiply_add_8x8(operands_0_15_2, operands_1_12_2,
+                multiply_add_8x8(operands_0_14_2, operands_1_8_2,
+                multiply_add_8x8(operands_0_13_2, operands_1_4_2,
+                multiply_add_8x8(operands_0_12_2, operands_1_0_2, partial_12))));
+            partial_13 = multiply_add_8x8(operands_0_15_2, operands_1_13_2,
+                multiply_add_8x8(operands_0_14_2, operands_1_9_2,
+                multiply_add_8x8(operands_0_13_2, operands_1_5_2,
+                multiply_add_8x8(operands_0_12_2, operands_1_1_2, partial_13))));
+            partial_14 = multiply_add_8x8(operands_0_15_2, operands_1_14_2,
+                multiply_add_8x8(operands_0_14_2, operands_1_10_2,
+                multiply_add_8x8(operands_0_13_2, operands_1_6_2,
+                multiply_add_8x8(operands_0_12_2, operands_1_2_2, partial_14))));
+            partial_15 = multiply_add_8x8(operands_0_15_2, operands_1_15_2,
+                multiply_add_8x8(operands_0_14_2, operands_1_11_2,
+                multiply_add_8x8(operands_0_13_2, operands_1_7_2,
+                multiply_add_8x8(operands_0_12_2, operands_1_3_2, partial_15))));
+            #pragma unroll 1
+            for (int k = 32; k < 32; k += 32) {
                 const int a_tiles_offset_3 = a_tiles_offset_2 + k;
-                const simdgroup_half8x8 value_7 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3], 40, 0);
                 const simdgroup_half8x8 value_8 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 8], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3], 40, 0);
                 const simdgroup_half8x8 value_9 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 16], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 8], 40, 0);
                 const simdgroup_half8x8 value_10 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 24], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 16], 40, 0);
                 const simdgroup_half8x8 value_11 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 320], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 24], 40, 0);
                 const simdgroup_half8x8 value_12 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 328], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 320], 40, 0);
                 const simdgroup_half8x8 value_13 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 336], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 328], 40, 0);
                 const simdgroup_half8x8 value_14 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 344], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 336], 40, 0);
                 const simdgroup_half8x8 value_15 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 640], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 344], 40, 0);
                 const simdgroup_half8x8 value_16 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 648], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 640], 40, 0);
                 const simdgroup_half8x8 value_17 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 656], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 648], 40, 0);
                 const simdgroup_half8x8 value_18 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 664], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 656], 40, 0);
                 const simdgroup_half8x8 value_19 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 960], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 664], 40, 0);
                 const simdgroup_half8x8 value_20 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 968], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 960], 40, 0);
                 const simdgroup_half8x8 value_21 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 976], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 968], 40, 0);
                 const simdgroup_half8x8 value_22 =
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 976], 40, 0);
+                const simdgroup_half8x8 value_23 =
                     load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 984], 40, 0);
                 const int w_tiles_offset_3 = w_tiles_offset_2 + k;
-                const simdgroup_half8x8 value_23 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3], 40, 1);
                 const simdgroup_half8x8 value_24 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 320], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3], 40, 1);
                 const simdgroup_half8x8 value_25 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 640], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 320], 40, 1);
                 const simdgroup_half8x8 value_26 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 960], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 640], 40, 1);
                 const simdgroup_half8x8 value_27 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 8], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 960], 40, 1);
                 const simdgroup_half8x8 value_28 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 328], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 8], 40, 1);
                 const simdgroup_half8x8 value_29 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 648], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 328], 40, 1);
                 const simdgroup_half8x8 value_30 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 968], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 648], 40, 1);
                 const simdgroup_half8x8 value_31 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 16], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 968], 40, 1);
                 const simdgroup_half8x8 value_32 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 336], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 16], 40, 1);
                 const simdgroup_half8x8 value_33 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 656], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 336], 40, 1);
                 const simdgroup_half8x8 value_34 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 976], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 656], 40, 1);
                 const simdgroup_half8x8 value_35 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 24], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 976], 40, 1);
                 const simdgroup_half8x8 value_36 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 344], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 24], 40, 1);
                 const simdgroup_half8x8 value_37 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 664], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 344], 40, 1);
                 const simdgroup_half8x8 value_38 =
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 664], 40, 1);
+                const simdgroup_half8x8 value_39 =
                     load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 984], 40, 1);
-                total_0_2 = multiply_add_8x8(value_10, value_35,
-                    multiply_add_8x8(value_9, value_31,
-                    multiply_add_8x8(value_8, value_27, multiply_add_8x8(value_7, value_23, total_0_2))));
-                total_1_2 = multiply_add_8x8(value_10, value_36,
-                    multiply_add_8x8(value_9, value_32,
-                    multiply_add_8x8(value_8, value_28, multiply_add_8x8(value_7, value_24, total_1_2))));
-                total_2_2 = multiply_add_8x8(value_10, value_37,
-                    multiply_add_8x8(value_9, value_33,
-                    multiply_add_8x8(value_8, value_29, multiply_add_8x8(value_7, value_25, total_2_2))));
-                total_3_2 = multiply_add_8x8(value_10, value_38,
-                    multiply_add_8x8(value_9, value_34,
-                    multiply_add_8x8(value_8, value_30, multiply_add_8x8(value_7, value_26, total_3_2))));
-                total_4_2 = multiply_add_8x8(value_14, value_35,
-                    multiply_add_8x8(value_13, value_31,
-                    multiply_add_8x8(value_12, value_27, multiply_add_8x8(value_11, value_23, total_4_2))));
-                total_5_2 = multiply_add_8x8(value_14, value_36,
-                    multiply_add_8x8(value_13, value_32,
-                    multiply_add_8x8(value_12, value_28, multiply_add_8x8(value_11, value_24, total_5_2))));
-                total_6_2 = multiply_add_8x8(value_14, value_37,
-                    multiply_add_8x8(value_13, value_33,
-                    multiply_add_8x8(value_12, value_29, multiply_add_8x8(value_11, value_25, total_6_2))));
-                total_7_2 = multiply_add_8x8(value_14, value_38,
-                    multiply_add_8x8(value_13, value_34,
-                    multiply_add_8x8(value_12, value_30, multiply_add_8x8(value_11, value_26, total_7_2))));
-                total_8_2 = multiply_add_8x8(value_18, value_35,
-                    multiply_add_8x8(value_17, value_31,
-                    multiply_add_8x8(value_16, value_27, multiply_add_8x8(value_15, value_23, total_8_2))));
-                total_9_2 = multiply_add_8x8(value_18, value_36,
-                    multiply_add_8x8(value_17, value_32,
-                    multiply_add_8x8(value_16, value_28, multiply_add_8x8(value_15, value_24, total_9_2))));
-                total_10_2 = multiply_add_8x8(value_18, value_37,
-                    multiply_add_8x8(value_17, value_33,
-                    multiply_add_8x8(value_16, value_29, multiply_add_8x8(value_15, value_25, total_10_2))));
-                total_11_2 = multiply_add_8x8(value_18, value_38,
-                    multiply_add_8x8(value_17, value_34,
-                    multiply_add_8x8(value_16, value_30, multiply_add_8x8(value_15, value_26, total_11_2))));
-                total_12_2 = multiply_add_8x8(value_22, value_35,
-                    multiply_add_8x8(value_21, value_31,
-                    multiply_add_8x8(value_20, value_27, multiply_add_8x8(value_19, value_23, total_12_2))));
-                total_13_2 = multiply_add_8x8(value_22, value_36,
-                    multiply_add_8x8(value_21, value_32,
-                    multiply_add_8x8(value_20, value_28, multiply_add_8x8(value_19, value_24, total_13_2))));
-                total_14_2 = multiply_add_8x8(value_22, value_37,
-                    multiply_add_8x8(value_21, value_33,
-                    multiply_add_8x8(value_20, value_29, multiply_add_8x8(value_19, value_25, total_14_2))));
-                total_15_2 = multiply_add_8x8(value_22, value_38,
-                    multiply_add_8x8(value_21, value_34,
-                    multiply_add_8x8(value_20, value_30, multiply_add_8x8(value_19, value_26, total_15_2))));
+                partial_0 = multiply_add_8x8(value_11, value_36,
+                    multiply_add_8x8(value_10, value_32,
+                    multiply_add_8x8(value_9, value_28, multiply_add_8x8(value_8, value_24, partial_0))));
+                partial_1 = multiply_add_8x8(value_11, value_37,
+                    multiply_add_8x8(value_10, value_33,
+                    multiply_add_8x8(value_9, value_29, multiply_add_8x8(value_8, value_25, partial_1))));
+                partial_2 = multiply_add_8x8(value_11, value_38,
+                    multiply_add_8x8(value_10, value_34,
+                    multiply_add_8x8(value_9, value_30, multiply_add_8x8(value_8, value_26, partial_2))));
+                partial_3 = multiply_add_8x8(value_11, value_39,
+                    multiply_add_8x8(value_10, value_35,
+                    multiply_add_8x8(value_9, value_31, multiply_add_8x8(value_8, value_27, partial_3))));
+                partial_4 = multiply_add_8x8(value_15, value_36,
+                    multiply_add_8x8(value_14, value_32,
+                    multiply_add_8x8(value_13, value_28, multiply_add_8x8(value_12, value_24, partial_4))));
+                partial_5 = multiply_add_8x8(value_15, value_37,
+                    multiply_add_8x8(value_14, value_33,
+                    multiply_add_8x8(value_13, value_29, multiply_add_8x8(value_12, value_25, partial_5))));
+                partial_6 = multiply_add_8x8(value_15, value_38,
+                    multiply_add_8x8(value_14, value_34,
+                    multiply_add_8x8(value_13, value_30, multiply_add_8x8(value_12, value_26, partial_6))));
+                partial_7 = multiply_add_8x8(value_15, value_39,
+                    multiply_add_8x8(value_14, value_35,
+                    multiply_add_8x8(value_13, value_31, multiply_add_8x8(value_12, value_27, partial_7))));
+                partial_8 = multiply_add_8x8(value_19, value_36,
+                    multiply_add_8x8(value_18, value_32,
+                    multiply_add_8x8(value_17, value_28, multiply_add_8x8(value_16, value_24, partial_8))));
+                partial_9 = multiply_add_8x8(value_19, value_37,
+                    multiply_add_8x8(value_18, value_33,
+                    multiply_add_8x8(value_17, value_29, multiply_add_8x8(value_16, value_25, partial_9))));
+                partial_10 = multiply_add_8x8(value_19, value_38,
+                    multiply_add_8x8(value_18, value_34,
+                    multiply_add_8x8(value_17, value_30, multiply_add_8x8(value_16, value_26, partial_10))));
+                partial_11 = multiply_add_8x8(value_19, value_39,
+                    multiply_add_8x8(value_18, value_35,
+                    multiply_add_8x8(value_17, value_31, multiply_add_8x8(value_16, value_27, partial_11))));
+                partial_12 = multiply_add_8x8(value_23, value_36,
+                    multiply_add_8x8(value_22, value_32,
+                    multiply_add_8x8(value_21, value_28, multiply_add_8x8(value_20, value_24, partial_12))));
+                partial_13 = multiply_add_8x8(value_23, value_37,
+                    multiply_add_8x8(value_22, value_33,
+                    multiply_add_8x8(value_21, value_29, multiply_add_8x8(value_20, value_25, partial_13))));
+                partial_14 = multiply_add_8x8(value_23, value_38,
+                    multiply_add_8x8(value_22, value_34,
+                    multiply_add_8x8(value_21, value_30, multiply_add_8x8(value_20, value_26, partial_14))));
+                partial_15 = multiply_add_8x8(value_23, value_39,
+                    multiply_add_8x8(value_22, value_35,
+                    multiply_add_8x8(value_21, value_31, multiply_add_8x8(value_20, value_27, partial_15))));
             }
-            partial_0 = total_0_2;
-            partial_1 = total_1_2;
-            partial_2 = total_2_2;
-            partial_3 = total_3_2;
-            partial_4 = total_4_2;
-            partial_5 = total_5_2;
-            partial_6 = total_6_2;
-            partial_7 = total_7_2;
-            partial_8 = total_8_2;
-            partial_9 = total_9_2;
-            partial_10 = total_10_2;
-            partial_11 = total_11_2;
-            partial_12 = total_12_2;
-            partial_13 = total_13_2;
-            partial_14 = total_14_2;
-            partial_15 = total_15_2;
-            const int stage_3 = (step_2 + 1) & 1;
             const int row_12 = thread_id >> 1;
             const int along_11 = thread_id & 1;
             half values_13[16];
             UNROLL for (int i = 0; i < 16; i++) values_13[i] = (half)f32_from_e4m3(chunks_0_0_3[i]);
             alignas(16) half values_14[8];
             UNROLL for (int i = 0; i < 8; i++) values_14[i] = values_13[i];
-            *(threadgroup uint4*)&a_tiles[stage_3 * 2560 + row_12 * 40 + along_11 * 8] = *(thread uint4*)values_14;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&a_tiles[free * 2560 + row_12 * 40 + along_11 * 8] = *(thread uint4*)values_14;
+            }
             alignas(16) half values_15[8];
             UNROLL for (int i = 0; i < 8; i++) values_15[i] = values_13[i + 8];
-            *(threadgroup uint4*)&a_tiles[stage_3 * 2560 + row_12 * 40 + (along_11 * 8 + 16)] =
-                *(thread uint4*)values_15;
-            const int stage_4 = (step_2 + 1) & 1;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&a_tiles[free * 2560 + row_12 * 40 + (along_11 * 8 + 16)] =
+                    *(thread uint4*)values_15;
+            }
             const int row_13 = thread_id >> 1;
             const int along_12 = thread_id & 1;
             half values_16[16];
             UNROLL for (int i = 0; i < 16; i++) values_16[i] = (half)f32_from_e4m3(chunks_1_0_3[i]);
             alignas(16) half values_17[8];
             UNROLL for (int i = 0; i < 8; i++) values_17[i] = values_16[i];
-            *(threadgroup uint4*)&w_tiles[stage_4 * 2560 + row_13 * 40 + along_12 * 8] = *(thread uint4*)values_17;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&w_tiles[free * 2560 + row_13 * 40 + along_12 * 8] = *(thread uint4*)values_17;
+            }
             alignas(16) half values_18[8];
             UNROLL for (int i = 0; i < 8; i++) values_18[i] = values_16[i + 8];
-            *(threadgroup uint4*)&w_tiles[stage_4 * 2560 + row_13 * 40 + (along_12 * 8 + 16)] =
-                *(thread uint4*)values_18;
-            const int step_3 = turn * 4 + 2;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&w_tiles[free * 2560 + row_13 * 40 + (along_12 * 8 + 16)] =
+                    *(thread uint4*)values_18;
+            }
+            const int value_8 = stage;
+            stage = stage == 1 ? 0 : stage + 1;
+            free = value_8;
             threadgroup_barrier(mem_flags::mem_device | mem_flags::mem_threadgroup);
-            const int value_7 = (step_3 + 1) * 32;
+            const int a_tiles_offset_3 = stage * 2560 + row * 40;
+            const int w_tiles_offset_3 = stage * 2560 + col * 40;
+            const simdgroup_half8x8 operands_0_0_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3], 40, 0);
+            const simdgroup_half8x8 operands_0_1_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 8], 40, 0);
+            const simdgroup_half8x8 operands_0_2_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 16], 40, 0);
+            const simdgroup_half8x8 operands_0_3_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 24], 40, 0);
+            const simdgroup_half8x8 operands_0_4_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 320], 40, 0);
+            const simdgroup_half8x8 operands_0_5_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 328], 40, 0);
+            const simdgroup_half8x8 operands_0_6_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 336], 40, 0);
+            const simdgroup_half8x8 operands_0_7_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 344], 40, 0);
+            const simdgroup_half8x8 operands_0_8_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 640], 40, 0);
+            const simdgroup_half8x8 operands_0_9_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 648], 40, 0);
+            const simdgroup_half8x8 operands_0_10_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 656], 40, 0);
+            const simdgroup_half8x8 operands_0_11_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 664], 40, 0);
+            const simdgroup_half8x8 operands_0_12_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 960], 40, 0);
+            const simdgroup_half8x8 operands_0_13_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 968], 40, 0);
+            const simdgroup_half8x8 operands_0_14_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 976], 40, 0);
+            const simdgroup_half8x8 operands_0_15_3 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_3 + 984], 40, 0);
+            const simdgroup_half8x8 operands_1_0_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3], 40, 1);
+            const simdgroup_half8x8 operands_1_1_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 320], 40, 1);
+            const simdgroup_half8x8 operands_1_2_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 640], 40, 1);
+            const simdgroup_half8x8 operands_1_3_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 960], 40, 1);
+            const simdgroup_half8x8 operands_1_4_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 8], 40, 1);
+            const simdgroup_half8x8 operands_1_5_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 328], 40, 1);
+            const simdgroup_half8x8 operands_1_6_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 648], 40, 1);
+            const simdgroup_half8x8 operands_1_7_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 968], 40, 1);
+            const simdgroup_half8x8 operands_1_8_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 16], 40, 1);
+            const simdgroup_half8x8 operands_1_9_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 336], 40, 1);
+            const simdgroup_half8x8 operands_1_10_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 656], 40, 1);
+            const simdgroup_half8x8 operands_1_11_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 976], 40, 1);
+            const simdgroup_half8x8 operands_1_12_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 24], 40, 1);
+            const simdgroup_half8x8 operands_1_13_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 344], 40, 1);
+            const simdgroup_half8x8 operands_1_14_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 664], 40, 1);
+            const simdgroup_half8x8 operands_1_15_3 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_3 + 984], 40, 1);
+            const int step_3 = turn * 4 + 3;
+            const int value_9 = step_3 * 32;
             const int row_14 = thread_id >> 1;
             const int along_13 = thread_id & 1;
             const int a_col_4 = along_13 * 16;
             alignas(16) uchar chunks_0_0_4[16];
-            *(thread uint4*)chunks_0_0_4 = top + row_14 < args.a_shape0 && value_7 + a_col_4 < args.a_shape1
-                ? *(device const uint4*)&a[top * args.a_stride0 + value_7 + row_14 * args.a_stride0 + a_col_4]
+            *(thread uint4*)chunks_0_0_4 = top + row_14 < args.a_shape0 && value_9 + a_col_4 < args.a_shape1
+                ? *(device const uint4*)&a[top * args.a_stride0 + value_9 + row_14 * args.a_stride0 + a_col_4]
                 : uint4(0);
-            const int value_8 = (step_3 + 1) * 32;
+            const int value_10 = step_3 * 32;
             const int row_15 = thread_id >> 1;
             const int along_14 = thread_id & 1;
             const int w_col_4 = along_14 * 16;
             alignas(16) uchar chunks_1_0_4[16];
-            *(thread uint4*)chunks_1_0_4 = left + row_15 < args.w_shape0 && value_8 + w_col_4 < args.a_shape1
-                ? *(device const uint4*)&w[left * args.w_stride0 + value_8 + row_15 * args.w_stride0 + w_col_4]
+            *(thread uint4*)chunks_1_0_4 = left + row_15 < args.w_shape0 && value_10 + w_col_4 < args.a_shape1
+                ? *(device const uint4*)&w[left * args.w_stride0 + value_10 + row_15 * args.w_stride0 + w_col_4]
                 : uint4(0);
-            const int a_tiles_offset_3 = row * 40;
-            const int w_tiles_offset_3 = col * 40;
-            simdgroup_float8x8 total_0_3 = partial_0;
-            simdgroup_float8x8 total_1_3 = partial_1;
-            simdgroup_float8x8 total_2_3 = partial_2;
-            simdgroup_float8x8 total_3_3 = partial_3;
-            simdgroup_float8x8 total_4_3 = partial_4;
-            simdgroup_float8x8 total_5_3 = partial_5;
-            simdgroup_float8x8 total_6_3 = partial_6;
-            simdgroup_float8x8 total_7_3 = partial_7;
-            simdgroup_float8x8 total_8_3 = partial_8;
-            simdgroup_float8x8 total_9_3 = partial_9;
-            simdgroup_float8x8 total_10_3 = partial_10;
-            simdgroup_float8x8 total_11_3 = partial_11;
-            simdgroup_float8x8 total_12_3 = partial_12;
-            simdgroup_float8x8 total_13_3 = partial_13;
-            simdgroup_float8x8 total_14_3 = partial_14;
-            simdgroup_float8x8 total_15_3 = partial_15;
-            UNROLL for (int k = 0; k < 32; k += 32) {
+            partial_0 = multiply_add_8x8(operands_0_3_3, operands_1_12_3,
+                multiply_add_8x8(operands_0_2_3, operands_1_8_3,
+                multiply_add_8x8(operands_0_1_3, operands_1_4_3,
+                multiply_add_8x8(operands_0_0_3, operands_1_0_3, partial_0))));
+            partial_1 = multiply_add_8x8(operands_0_3_3, operands_1_13_3,
+                multiply_add_8x8(operands_0_2_3, operands_1_9_3,
+                multiply_add_8x8(operands_0_1_3, operands_1_5_3,
+                multiply_add_8x8(operands_0_0_3, operands_1_1_3, partial_1))));
+            partial_2 = multiply_add_8x8(operands_0_3_3, operands_1_14_3,
+                multiply_add_8x8(operands_0_2_3, operands_1_10_3,
+                multiply_add_8x8(operands_0_1_3, operands_1_6_3,
+                multiply_add_8x8(operands_0_0_3, operands_1_2_3, partial_2))));
+            partial_3 = multiply_add_8x8(operands_0_3_3, operands_1_15_3,
+                multiply_add_8x8(operands_0_2_3, operands_1_11_3,
+                multiply_add_8x8(operands_0_1_3, operands_1_7_3,
+                multiply_add_8x8(operands_0_0_3, operands_1_3_3, partial_3))));
+            partial_4 = multiply_add_8x8(operands_0_7_3, operands_1_12_3,
+                multiply_add_8x8(operands_0_6_3, operands_1_8_3,
+                multiply_add_8x8(operands_0_5_3, operands_1_4_3,
+                multiply_add_8x8(operands_0_4_3, operands_1_0_3, partial_4))));
+            partial_5 = multiply_add_8x8(operands_0_7_3, operands_1_13_3,
+                multiply_add_8x8(operands_0_6_3, operands_1_9_3,
+                multiply_add_8x8(operands_0_5_3, operands_1_5_3,
+                multiply_add_8x8(operands_0_4_3, operands_1_1_3, partial_5))));
+            partial_6 = multiply_add_8x8(operands_0_7_3, operands_1_14_3,
+                multiply_add_8x8(operands_0_6_3, operands_1_10_3,
+                multiply_add_8x8(operands_0_5_3, operands_1_6_3,
+                multiply_add_8x8(operands_0_4_3, operands_1_2_3, partial_6))));
+            partial_7 = multiply_add_8x8(operands_0_7_3, operands_1_15_3,
+                multiply_add_8x8(operands_0_6_3, operands_1_11_3,
+                multiply_add_8x8(operands_0_5_3, operands_1_7_3,
+                multiply_add_8x8(operands_0_4_3, operands_1_3_3, partial_7))));
+            partial_8 = multiply_add_8x8(operands_0_11_3, operands_1_12_3,
+                multiply_add_8x8(operands_0_10_3, operands_1_8_3,
+                multiply_add_8x8(operands_0_9_3, operands_1_4_3,
+                multiply_add_8x8(operands_0_8_3, operands_1_0_3, partial_8))));
+            partial_9 = multiply_add_8x8(operands_0_11_3, operands_1_13_3,
+                multiply_add_8x8(operands_0_10_3, operands_1_9_3,
+                multiply_add_8x8(operands_0_9_3, operands_1_5_3,
+                multiply_add_8x8(operands_0_8_3, operands_1_1_3, partial_9))));
+            partial_10 = multiply_add_8x8(operands_0_11_3, operands_1_14_3,
+                multiply_add_8x8(operands_0_10_3, operands_1_10_3,
+                multiply_add_8x8(operands_0_9_3, operands_1_6_3,
+                multiply_add_8x8(operands_0_8_3, operands_1_2_3, partial_10))));
+            partial_11 = multiply_add_8x8(operands_0_11_3, operands_1_15_3,
+                multiply_add_8x8(operands_0_10_3, operands_1_11_3,
+                multiply_add_8x8(operands_0_9_3, operands_1_7_3,
+                multiply_add_8x8(operands_0_8_3, operands_1_3_3, partial_11))));
+            partial_12 = multiply_add_8x8(operands_0_15_3, operands_1_12_3,
+                multiply_add_8x8(operands_0_14_3, operands_1_8_3,
+                multiply_add_8x8(operands_0_13_3, operands_1_4_3,
+                multiply_add_8x8(operands_0_12_3, operands_1_0_3, partial_12))));
+            partial_13 = multiply_add_8x8(operands_0_15_3, operands_1_13_3,
+                multiply_add_8x8(operands_0_14_3, operands_1_9_3,
+                multiply_add_8x8(operands_0_13_3, operands_1_5_3,
+                multiply_add_8x8(operands_0_12_3, operands_1_1_3, partial_13))));
+            partial_14 = multiply_add_8x8(operands_0_15_3, operands_1_14_3,
+                multiply_add_8x8(operands_0_14_3, operands_1_10_3,
+                multiply_add_8x8(operands_0_13_3, operands_1_6_3,
+                multiply_add_8x8(operands_0_12_3, operands_1_2_3, partial_14))));
+            partial_15 = multiply_add_8x8(operands_0_15_3, operands_1_15_3,
+                multiply_add_8x8(operands_0_14_3, operands_1_11_3,
+                multiply_add_8x8(operands_0_13_3, operands_1_7_3,
+                multiply_add_8x8(operands_0_12_3, operands_1_3_3, partial_15))));
+            #pragma unroll 1
+            for (int k = 32; k < 32; k += 32) {
                 const int a_tiles_offset_4 = a_tiles_offset_3 + k;
-                const simdgroup_half8x8 value_9 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4], 40, 0);
-                const simdgroup_half8x8 value_10 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 8], 40, 0);
                 const simdgroup_half8x8 value_11 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 16], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4], 40, 0);
                 const simdgroup_half8x8 value_12 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 24], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 8], 40, 0);
                 const simdgroup_half8x8 value_13 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 320], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 16], 40, 0);
                 const simdgroup_half8x8 value_14 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 328], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 24], 40, 0);
                 const simdgroup_half8x8 value_15 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 336], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 320], 40, 0);
                 const simdgroup_half8x8 value_16 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 344], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 328], 40, 0);
                 const simdgroup_half8x8 value_17 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 640], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 336], 40, 0);
                 const simdgroup_half8x8 value_18 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 648], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 344], 40, 0);
                 const simdgroup_half8x8 value_19 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 656], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 640], 40, 0);
                 const simdgroup_half8x8 value_20 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 664], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 648], 40, 0);
                 const simdgroup_half8x8 value_21 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 960], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 656], 40, 0);
                 const simdgroup_half8x8 value_22 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 968], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 664], 40, 0);
                 const simdgroup_half8x8 value_23 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 976], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 960], 40, 0);
                 const simdgroup_half8x8 value_24 =
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 968], 40, 0);
+                const simdgroup_half8x8 value_25 =
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 976], 40, 0);
+                const simdgroup_half8x8 value_26 =
                     load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 984], 40, 0);
                 const int w_tiles_offset_4 = w_tiles_offset_3 + k;
-                const simdgroup_half8x8 value_25 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4], 40, 1);
-                const simdgroup_half8x8 value_26 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 320], 40, 1);
                 const simdgroup_half8x8 value_27 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 640], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4], 40, 1);
                 const simdgroup_half8x8 value_28 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 960], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 320], 40, 1);
                 const simdgroup_half8x8 value_29 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 8], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 640], 40, 1);
                 const simdgroup_half8x8 value_30 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 328], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 960], 40, 1);
                 const simdgroup_half8x8 value_31 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 648], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 8], 40, 1);
                 const simdgroup_half8x8 value_32 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 968], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 328], 40, 1);
                 const simdgroup_half8x8 value_33 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 16], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 648], 40, 1);
                 const simdgroup_half8x8 value_34 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 336], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 968], 40, 1);
                 const simdgroup_half8x8 value_35 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 656], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 16], 40, 1);
                 const simdgroup_half8x8 value_36 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 976], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 336], 40, 1);
                 const simdgroup_half8x8 value_37 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 24], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 656], 40, 1);
                 const simdgroup_half8x8 value_38 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 344], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 976], 40, 1);
                 const simdgroup_half8x8 value_39 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 664], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 24], 40, 1);
                 const simdgroup_half8x8 value_40 =
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 344], 40, 1);
+                const simdgroup_half8x8 value_41 =
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 664], 40, 1);
+                const simdgroup_half8x8 value_42 =
                     load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 984], 40, 1);
-                total_0_3 = multiply_add_8x8(value_12, value_37,
-                    multiply_add_8x8(value_11, value_33,
-                    multiply_add_8x8(value_10, value_29, multiply_add_8x8(value_9, value_25, total_0_3))));
-                total_1_3 = multiply_add_8x8(value_12, value_38,
-                    multiply_add_8x8(value_11, value_34,
-                    multiply_add_8x8(value_10, value_30, multiply_add_8x8(value_9, value_26, total_1_3))));
-                total_2_3 = multiply_add_8x8(value_12, value_39,
-                    multiply_add_8x8(value_11, value_35,
-                    multiply_add_8x8(value_10, value_31, multiply_add_8x8(value_9, value_27, total_2_3))));
-                total_3_3 = multiply_add_8x8(value_12, value_40,
-                    multiply_add_8x8(value_11, value_36,
-                    multiply_add_8x8(value_10, value_32, multiply_add_8x8(value_9, value_28, total_3_3))));
-                total_4_3 = multiply_add_8x8(value_16, value_37,
-                    multiply_add_8x8(value_15, value_33,
-                    multiply_add_8x8(value_14, value_29, multiply_add_8x8(value_13, value_25, total_4_3))));
-                total_5_3 = multiply_add_8x8(value_16, value_38,
-                    multiply_add_8x8(value_15, value_34,
-                    multiply_add_8x8(value_14, value_30, multiply_add_8x8(value_13, value_26, total_5_3))));
-                total_6_3 = multiply_add_8x8(value_16, value_39,
-                    multiply_add_8x8(value_15, value_35,
-                    multiply_add_8x8(value_14, value_31, multiply_add_8x8(value_13, value_27, total_6_3))));
-                total_7_3 = multiply_add_8x8(value_16, value_40,
-                    multiply_add_8x8(value_15, value_36,
-                    multiply_add_8x8(value_14, value_32, multiply_add_8x8(value_13, value_28, total_7_3))));
-                total_8_3 = multiply_add_8x8(value_20, value_37,
-                    multiply_add_8x8(value_19, value_33,
-                    multiply_add_8x8(value_18, value_29, multiply_add_8x8(value_17, value_25, total_8_3))));
-                total_9_3 = multiply_add_8x8(value_20, value_38,
-                    multiply_add_8x8(value_19, value_34,
-                    multiply_add_8x8(value_18, value_30, multiply_add_8x8(value_17, value_26, total_9_3))));
-                total_10_3 = multiply_add_8x8(value_20, value_39,
-                    multiply_add_8x8(value_19, value_35,
-                    multiply_add_8x8(value_18, value_31, multiply_add_8x8(value_17, value_27, total_10_3))));
-                total_11_3 = multiply_add_8x8(value_20, value_40,
-                    multiply_add_8x8(value_19, value_36,
-                    multiply_add_8x8(value_18, value_32, multiply_add_8x8(value_17, value_28, total_11_3))));
-                total_12_3 = multiply_add_8x8(value_24, value_37,
-                    multiply_add_8x8(value_23, value_33,
-                    multiply_add_8x8(value_22, value_29, multiply_add_8x8(value_21, value_25, total_12_3))));
-                total_13_3 = multiply_add_8x8(value_24, value_38,
-                    multiply_add_8x8(value_23, value_34,
-                    multiply_add_8x8(value_22, value_30, multiply_add_8x8(value_21, value_26, total_13_3))));
-                total_14_3 = multiply_add_8x8(value_24, value_39,
-                    multiply_add_8x8(value_23, value_35,
-                    multiply_add_8x8(value_22, value_31, multiply_add_8x8(value_21, value_27, total_14_3))));
-                total_15_3 = multiply_add_8x8(value_24, value_40,
-                    multiply_add_8x8(value_23, value_36,
-                    multiply_add_8x8(value_22, value_32, multiply_add_8x8(value_21, value_28, total_15_3))));
+                partial_0 = multiply_add_8x8(value_14, value_39,
+                    multiply_add_8x8(value_13, value_35,
+                    multiply_add_8x8(value_12, value_31, multiply_add_8x8(value_11, value_27, partial_0))));
+                partial_1 = multiply_add_8x8(value_14, value_40,
+                    multiply_add_8x8(value_13, value_36,
+                    multiply_add_8x8(value_12, value_32, multiply_add_8x8(value_11, value_28, partial_1))));
+                partial_2 = multiply_add_8x8(value_14, value_41,
+                    multiply_add_8x8(value_13, value_37,
+                    multiply_add_8x8(value_12, value_33, multiply_add_8x8(value_11, value_29, partial_2))));
+                partial_3 = multiply_add_8x8(value_14, value_42,
+                    multiply_add_8x8(value_13, value_38,
+                    multiply_add_8x8(value_12, value_34, multiply_add_8x8(value_11, value_30, partial_3))));
+                partial_4 = multiply_add_8x8(value_18, value_39,
+                    multiply_add_8x8(value_17, value_35,
+                    multiply_add_8x8(value_16, value_31, multiply_add_8x8(value_15, value_27, partial_4))));
+                partial_5 = multiply_add_8x8(value_18, value_40,
+                    multiply_add_8x8(value_17, value_36,
+                    multiply_add_8x8(value_16, value_32, multiply_add_8x8(value_15, value_28, partial_5))));
+                partial_6 = multiply_add_8x8(value_18, value_41,
+                    multiply_add_8x8(value_17, value_37,
+                    multiply_add_8x8(value_16, value_33, multiply_add_8x8(value_15, value_29, partial_6))));
+                partial_7 = multiply_add_8x8(value_18, value_42,
+                    multiply_add_8x8(value_17, value_38,
+                    multiply_add_8x8(value_16, value_34, multiply_add_8x8(value_15, value_30, partial_7))));
+                partial_8 = multiply_add_8x8(value_22, value_39,
+                    multiply_add_8x8(value_21, value_35,
+                    multiply_add_8x8(value_20, value_31, multiply_add_8x8(value_19, value_27, partial_8))));
+                partial_9 = multiply_add_8x8(value_22, value_40,
+                    multiply_add_8x8(value_21, value_36,
+                    multiply_add_8x8(value_20, value_32, multiply_add_8x8(value_19, value_28, partial_9))));
+                partial_10 = multiply_add_8x8(value_22, value_41,
+                    multiply_add_8x8(value_21, value_37,
+                    multiply_add_8x8(value_20, value_33, multiply_add_8x8(value_19, value_29, partial_10))));
+                partial_11 = multiply_add_8x8(value_22, value_42,
+                    multiply_add_8x8(value_21, value_38,
+                    multiply_add_8x8(value_20, value_34, multiply_add_8x8(value_19, value_30, partial_11))));
+                partial_12 = multiply_add_8x8(value_26, value_39,
+                    multiply_add_8x8(value_25, value_35,
+                    multiply_add_8x8(value_24, value_31, multiply_add_8x8(value_23, value_27, partial_12))));
+                partial_13 = multiply_add_8x8(value_26, value_40,
+                    multiply_add_8x8(value_25, value_36,
+                    multiply_add_8x8(value_24, value_32, multiply_add_8x8(value_23, value_28, partial_13))));
+                partial_14 = multiply_add_8x8(value_26, value_41,
+                    multiply_add_8x8(value_25, value_37,
+                    multiply_add_8x8(value_24, value_33, multiply_add_8x8(value_23, value_29, partial_14))));
+                partial_15 = multiply_add_8x8(value_26, value_42,
+                    multiply_add_8x8(value_25, value_38,
+                    multiply_add_8x8(value_24, value_34, multiply_add_8x8(value_23, value_30, partial_15))));
             }
-            partial_0 = total_0_3;
-            partial_1 = total_1_3;
-            partial_2 = total_2_3;
-            partial_3 = total_3_3;
-            partial_4 = total_4_3;
-            partial_5 = total_5_3;
-            partial_6 = total_6_3;
-            partial_7 = total_7_3;
-            partial_8 = total_8_3;
-            partial_9 = total_9_3;
-            partial_10 = total_10_3;
-            partial_11 = total_11_3;
-            partial_12 = total_12_3;
-            partial_13 = total_13_3;
-            partial_14 = total_14_3;
-            partial_15 = total_15_3;
-            const int stage_5 = (step_3 + 1) & 1;
             const int row_16 = thread_id >> 1;
             const int along_15 = thread_id & 1;
             half values_19[16];
             UNROLL for (int i = 0; i < 16; i++) values_19[i] = (half)f32_from_e4m3(chunks_0_0_4[i]);
             alignas(16) half values_20[8];
             UNROLL for (int i = 0; i < 8; i++) values_20[i] = values_19[i];
-            *(threadgroup uint4*)&a_tiles[stage_5 * 2560 + row_16 * 40 + along_15 * 8] = *(thread uint4*)values_20;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&a_tiles[free * 2560 + row_16 * 40 + along_15 * 8] = *(thread uint4*)values_20;
+            }
             alignas(16) half values_21[8];
             UNROLL for (int i = 0; i < 8; i++) values_21[i] = values_19[i + 8];
-            *(threadgroup uint4*)&a_tiles[stage_5 * 2560 + row_16 * 40 + (along_15 * 8 + 16)] =
-                *(thread uint4*)values_21;
-            const int stage_6 = (step_3 + 1) & 1;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&a_tiles[free * 2560 + row_16 * 40 + (along_15 * 8 + 16)] =
+                    *(thread uint4*)values_21;
+            }
             const int row_17 = thread_id >> 1;
             const int along_16 = thread_id & 1;
             half values_22[16];
             UNROLL for (int i = 0; i < 16; i++) values_22[i] = (half)f32_from_e4m3(chunks_1_0_4[i]);
             alignas(16) half values_23[8];
             UNROLL for (int i = 0; i < 8; i++) values_23[i] = values_22[i];
-            *(threadgroup uint4*)&w_tiles[stage_6 * 2560 + row_17 * 40 + along_16 * 8] = *(thread uint4*)values_23;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&w_tiles[free * 2560 + row_17 * 40 + along_16 * 8] = *(thread uint4*)values_23;
+            }
             alignas(16) half values_24[8];
             UNROLL for (int i = 0; i < 8; i++) values_24[i] = values_22[i + 8];
-            *(threadgroup uint4*)&w_tiles[stage_6 * 2560 + row_17 * 40 + (along_16 * 8 + 16)] =
-                *(thread uint4*)values_24;
-            const int step_4 = turn * 4 + 3;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&w_tiles[free * 2560 + row_17 * 40 + (along_16 * 8 + 16)] =
+                    *(thread uint4*)values_24;
+            }
+            const int value_11 = stage;
+            stage = stage == 1 ? 0 : stage + 1;
+            free = value_11;
             threadgroup_barrier(mem_flags::mem_device | mem_flags::mem_threadgroup);
-            const int value_9 = (step_4 + 1) * 32;
+            const int a_tiles_offset_4 = stage * 2560 + row * 40;
+            const int w_tiles_offset_4 = stage * 2560 + col * 40;
+            const simdgroup_half8x8 operands_0_0_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4], 40, 0);
+            const simdgroup_half8x8 operands_0_1_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 8], 40, 0);
+            const simdgroup_half8x8 operands_0_2_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 16], 40, 0);
+            const simdgroup_half8x8 operands_0_3_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 24], 40, 0);
+            const simdgroup_half8x8 operands_0_4_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 320], 40, 0);
+            const simdgroup_half8x8 operands_0_5_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 328], 40, 0);
+            const simdgroup_half8x8 operands_0_6_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 336], 40, 0);
+            const simdgroup_half8x8 operands_0_7_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 344], 40, 0);
+            const simdgroup_half8x8 operands_0_8_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 640], 40, 0);
+            const simdgroup_half8x8 operands_0_9_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 648], 40, 0);
+            const simdgroup_half8x8 operands_0_10_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 656], 40, 0);
+            const simdgroup_half8x8 operands_0_11_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 664], 40, 0);
+            const simdgroup_half8x8 operands_0_12_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 960], 40, 0);
+            const simdgroup_half8x8 operands_0_13_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 968], 40, 0);
+            const simdgroup_half8x8 operands_0_14_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 976], 40, 0);
+            const simdgroup_half8x8 operands_0_15_4 =
+                load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_4 + 984], 40, 0);
+            const simdgroup_half8x8 operands_1_0_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4], 40, 1);
+            const simdgroup_half8x8 operands_1_1_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 320], 40, 1);
+            const simdgroup_half8x8 operands_1_2_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 640], 40, 1);
+            const simdgroup_half8x8 operands_1_3_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 960], 40, 1);
+            const simdgroup_half8x8 operands_1_4_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 8], 40, 1);
+            const simdgroup_half8x8 operands_1_5_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 328], 40, 1);
+            const simdgroup_half8x8 operands_1_6_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 648], 40, 1);
+            const simdgroup_half8x8 operands_1_7_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 968], 40, 1);
+            const simdgroup_half8x8 operands_1_8_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 16], 40, 1);
+            const simdgroup_half8x8 operands_1_9_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 336], 40, 1);
+            const simdgroup_half8x8 operands_1_10_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 656], 40, 1);
+            const simdgroup_half8x8 operands_1_11_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 976], 40, 1);
+            const simdgroup_half8x8 operands_1_12_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 24], 40, 1);
+            const simdgroup_half8x8 operands_1_13_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 344], 40, 1);
+            const simdgroup_half8x8 operands_1_14_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 664], 40, 1);
+            const simdgroup_half8x8 operands_1_15_4 =
+                load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_4 + 984], 40, 1);
+            const int step_4 = turn * 4 + 4;
+            const int value_12 = step_4 * 32;
             const int row_18 = thread_id >> 1;
             const int along_17 = thread_id & 1;
             const int a_col_5 = along_17 * 16;
             alignas(16) uchar chunks_0_0_5[16];
-            *(thread uint4*)chunks_0_0_5 = top + row_18 < args.a_shape0 && value_9 + a_col_5 < args.a_shape1
-                ? *(device const uint4*)&a[top * args.a_stride0 + value_9 + row_18 * args.a_stride0 + a_col_5]
+            *(thread uint4*)chunks_0_0_5 = top + row_18 < args.a_shape0 && value_12 + a_col_5 < args.a_shape1
+                ? *(device const uint4*)&a[top * args.a_stride0 + value_12 + row_18 * args.a_stride0 + a_col_5]
                 : uint4(0);
-            const int value_10 = (step_4 + 1) * 32;
+            const int value_13 = step_4 * 32;
             const int row_19 = thread_id >> 1;
             const int along_18 = thread_id & 1;
             const int w_col_5 = along_18 * 16;
             alignas(16) uchar chunks_1_0_5[16];
-            *(thread uint4*)chunks_1_0_5 = left + row_19 < args.w_shape0 && value_10 + w_col_5 < args.a_shape1
-                ? *(device const uint4*)&w[left * args.w_stride0 + value_10 + row_19 * args.w_stride0 + w_col_5]
+            *(thread uint4*)chunks_1_0_5 = left + row_19 < args.w_shape0 && value_13 + w_col_5 < args.a_shape1
+                ? *(device const uint4*)&w[left * args.w_stride0 + value_13 + row_19 * args.w_stride0 + w_col_5]
                 : uint4(0);
-            const int a_tiles_offset_4 = (step_4 & 1) * 2560 + row * 40;
-            const int w_tiles_offset_4 = (step_4 & 1) * 2560 + col * 40;
-            simdgroup_float8x8 total_0_4 = partial_0;
-            simdgroup_float8x8 total_1_4 = partial_1;
-            simdgroup_float8x8 total_2_4 = partial_2;
-            simdgroup_float8x8 total_3_4 = partial_3;
-            simdgroup_float8x8 total_4_4 = partial_4;
-            simdgroup_float8x8 total_5_4 = partial_5;
-            simdgroup_float8x8 total_6_4 = partial_6;
-            simdgroup_float8x8 total_7_4 = partial_7;
-            simdgroup_float8x8 total_8_4 = partial_8;
-            simdgroup_float8x8 total_9_4 = partial_9;
-            simdgroup_float8x8 total_10_4 = partial_10;
-            simdgroup_float8x8 total_11_4 = partial_11;
-            simdgroup_float8x8 total_12_4 = partial_12;
-            simdgroup_float8x8 total_13_4 = partial_13;
-            simdgroup_float8x8 total_14_4 = partial_14;
-            simdgroup_float8x8 total_15_4 = partial_15;
-            UNROLL for (int k = 0; k < 32; k += 32) {
+            partial_0 = multiply_add_8x8(operands_0_3_4, operands_1_12_4,
+                multiply_add_8x8(operands_0_2_4, operands_1_8_4,
+                multiply_add_8x8(operands_0_1_4, operands_1_4_4,
+                multiply_add_8x8(operands_0_0_4, operands_1_0_4, partial_0))));
+            partial_1 = multiply_add_8x8(operands_0_3_4, operands_1_13_4,
+                multiply_add_8x8(operands_0_2_4, operands_1_9_4,
+                multiply_add_8x8(operands_0_1_4, operands_1_5_4,
+                multiply_add_8x8(operands_0_0_4, operands_1_1_4, partial_1))));
+            partial_2 = multiply_add_8x8(operands_0_3_4, operands_1_14_4,
+                multiply_add_8x8(operands_0_2_4, operands_1_10_4,
+                multiply_add_8x8(operands_0_1_4, operands_1_6_4,
+                multiply_add_8x8(operands_0_0_4, operands_1_2_4, partial_2))));
+            partial_3 = multiply_add_8x8(operands_0_3_4, operands_1_15_4,
+                multiply_add_8x8(operands_0_2_4, operands_1_11_4,
+                multiply_add_8x8(operands_0_1_4, operands_1_7_4,
+                multiply_add_8x8(operands_0_0_4, operands_1_3_4, partial_3))));
+            partial_4 = multiply_add_8x8(operands_0_7_4, operands_1_12_4,
+                multiply_add_8x8(operands_0_6_4, operands_1_8_4,
+                multiply_add_8x8(operands_0_5_4, operands_1_4_4,
+                multiply_add_8x8(operands_0_4_4, operands_1_0_4, partial_4))));
+            partial_5 = multiply_add_8x8(operands_0_7_4, operands_1_13_4,
+                multiply_add_8x8(operands_0_6_4, operands_1_9_4,
+                multiply_add_8x8(operands_0_5_4, operands_1_5_4,
+                multiply_add_8x8(operands_0_4_4, operands_1_1_4, partial_5))));
+            partial_6 = multiply_add_8x8(operands_0_7_4, operands_1_14_4,
+                multiply_add_8x8(operands_0_6_4, operands_1_10_4,
+                multiply_add_8x8(operands_0_5_4, operands_1_6_4,
+                multiply_add_8x8(operands_0_4_4, operands_1_2_4, partial_6))));
+            partial_7 = multiply_add_8x8(operands_0_7_4, operands_1_15_4,
+                multiply_add_8x8(operands_0_6_4, operands_1_11_4,
+                multiply_add_8x8(operands_0_5_4, operands_1_7_4,
+                multiply_add_8x8(operands_0_4_4, operands_1_3_4, partial_7))));
+            partial_8 = multiply_add_8x8(operands_0_11_4, operands_1_12_4,
+                multiply_add_8x8(operands_0_10_4, operands_1_8_4,
+                multiply_add_8x8(operands_0_9_4, operands_1_4_4,
+                multiply_add_8x8(operands_0_8_4, operands_1_0_4, partial_8))));
+            partial_9 = multiply_add_8x8(operands_0_11_4, operands_1_13_4,
+                multiply_add_8x8(operands_0_10_4, operands_1_9_4,
+                multiply_add_8x8(operands_0_9_4, operands_1_5_4,
+                multiply_add_8x8(operands_0_8_4, operands_1_1_4, partial_9))));
+            partial_10 = multiply_add_8x8(operands_0_11_4, operands_1_14_4,
+                multiply_add_8x8(operands_0_10_4, operands_1_10_4,
+                multiply_add_8x8(operands_0_9_4, operands_1_6_4,
+                multiply_add_8x8(operands_0_8_4, operands_1_2_4, partial_10))));
+            partial_11 = multiply_add_8x8(operands_0_11_4, operands_1_15_4,
+                multiply_add_8x8(operands_0_10_4, operands_1_11_4,
+                multiply_add_8x8(operands_0_9_4, operands_1_7_4,
+                multiply_add_8x8(operands_0_8_4, operands_1_3_4, partial_11))));
+            partial_12 = multiply_add_8x8(operands_0_15_4, operands_1_12_4,
+                multiply_add_8x8(operands_0_14_4, operands_1_8_4,
+                multiply_add_8x8(operands_0_13_4, operands_1_4_4,
+                multiply_add_8x8(operands_0_12_4, operands_1_0_4, partial_12))));
+            partial_13 = multiply_add_8x8(operands_0_15_4, operands_1_13_4,
+                multiply_add_8x8(operands_0_14_4, operands_1_9_4,
+                multiply_add_8x8(operands_0_13_4, operands_1_5_4,
+                multiply_add_8x8(operands_0_12_4, operands_1_1_4, partial_13))));
+            partial_14 = multiply_add_8x8(operands_0_15_4, operands_1_14_4,
+                multiply_add_8x8(operands_0_14_4, operands_1_10_4,
+                multiply_add_8x8(operands_0_13_4, operands_1_6_4,
+                multiply_add_8x8(operands_0_12_4, operands_1_2_4, partial_14))));
+            partial_15 = multiply_add_8x8(operands_0_15_4, operands_1_15_4,
+                multiply_add_8x8(operands_0_14_4, operands_1_11_4,
+                multiply_add_8x8(operands_0_13_4, operands_1_7_4,
+                multiply_add_8x8(operands_0_12_4, operands_1_3_4, partial_15))));
+            #pragma unroll 1
+            for (int k = 32; k < 32; k += 32) {
                 const int a_tiles_offset_5 = a_tiles_offset_4 + k;
-                const simdgroup_half8x8 value_11 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5], 40, 0);
-                const simdgroup_half8x8 value_12 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 8], 40, 0);
-                const simdgroup_half8x8 value_13 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 16], 40, 0);
                 const simdgroup_half8x8 value_14 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 24], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5], 40, 0);
                 const simdgroup_half8x8 value_15 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 320], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 8], 40, 0);
                 const simdgroup_half8x8 value_16 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 328], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 16], 40, 0);
                 const simdgroup_half8x8 value_17 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 336], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 24], 40, 0);
                 const simdgroup_half8x8 value_18 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 344], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 320], 40, 0);
                 const simdgroup_half8x8 value_19 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 640], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 328], 40, 0);
                 const simdgroup_half8x8 value_20 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 648], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 336], 40, 0);
                 const simdgroup_half8x8 value_21 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 656], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 344], 40, 0);
                 const simdgroup_half8x8 value_22 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 664], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 640], 40, 0);
                 const simdgroup_half8x8 value_23 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 960], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 648], 40, 0);
                 const simdgroup_half8x8 value_24 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 968], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 656], 40, 0);
                 const simdgroup_half8x8 value_25 =
-                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 976], 40, 0);
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 664], 40, 0);
                 const simdgroup_half8x8 value_26 =
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 960], 40, 0);
+                const simdgroup_half8x8 value_27 =
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 968], 40, 0);
+                const simdgroup_half8x8 value_28 =
+                    load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 976], 40, 0);
+                const simdgroup_half8x8 value_29 =
                     load_8x8<half>((threadgroup const half*)&a_tiles[a_tiles_offset_5 + 984], 40, 0);
                 const int w_tiles_offset_5 = w_tiles_offset_4 + k;
-                const simdgroup_half8x8 value_27 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5], 40, 1);
-                const simdgroup_half8x8 value_28 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 320], 40, 1);
-                const simdgroup_half8x8 value_29 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 640], 40, 1);
                 const simdgroup_half8x8 value_30 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 960], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5], 40, 1);
                 const simdgroup_half8x8 value_31 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 8], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 320], 40, 1);
                 const simdgroup_half8x8 value_32 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 328], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 640], 40, 1);
                 const simdgroup_half8x8 value_33 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 648], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 960], 40, 1);
                 const simdgroup_half8x8 value_34 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 968], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 8], 40, 1);
                 const simdgroup_half8x8 value_35 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 16], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 328], 40, 1);
                 const simdgroup_half8x8 value_36 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 336], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 648], 40, 1);
                 const simdgroup_half8x8 value_37 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 656], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 968], 40, 1);
                 const simdgroup_half8x8 value_38 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 976], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 16], 40, 1);
                 const simdgroup_half8x8 value_39 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 24], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 336], 40, 1);
                 const simdgroup_half8x8 value_40 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 344], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 656], 40, 1);
                 const simdgroup_half8x8 value_41 =
-                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 664], 40, 1);
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 976], 40, 1);
                 const simdgroup_half8x8 value_42 =
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 24], 40, 1);
+                const simdgroup_half8x8 value_43 =
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 344], 40, 1);
+                const simdgroup_half8x8 value_44 =
+                    load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 664], 40, 1);
+                const simdgroup_half8x8 value_45 =
                     load_8x8<half>((threadgroup const half*)&w_tiles[w_tiles_offset_5 + 984], 40, 1);
-                total_0_4 = multiply_add_8x8(value_14, value_39,
-                    multiply_add_8x8(value_13, value_35,
-                    multiply_add_8x8(value_12, value_31, multiply_add_8x8(value_11, value_27, total_0_4))));
-                total_1_4 = multiply_add_8x8(value_14, value_40,
-                    multiply_add_8x8(value_13, value_36,
-                    multiply_add_8x8(value_12, value_32, multiply_add_8x8(value_11, value_28, total_1_4))));
-                total_2_4 = multiply_add_8x8(value_14, value_41,
-                    multiply_add_8x8(value_13, value_37,
-                    multiply_add_8x8(value_12, value_33, multiply_add_8x8(value_11, value_29, total_2_4))));
-                total_3_4 = multiply_add_8x8(value_14, value_42,
-                    multiply_add_8x8(value_13, value_38,
-                    multiply_add_8x8(value_12, value_34, multiply_add_8x8(value_11, value_30, total_3_4))));
-                total_4_4 = multiply_add_8x8(value_18, value_39,
-                    multiply_add_8x8(value_17, value_35,
-                    multiply_add_8x8(value_16, value_31, multiply_add_8x8(value_15, value_27, total_4_4))));
-                total_5_4 = multiply_add_8x8(value_18, value_40,
-                    multiply_add_8x8(value_17, value_36,
-                    multiply_add_8x8(value_16, value_32, multiply_add_8x8(value_15, value_28, total_5_4))));
-                total_6_4 = multiply_add_8x8(value_18, value_41,
-                    multiply_add_8x8(value_17, value_37,
-                    multiply_add_8x8(value_16, value_33, multiply_add_8x8(value_15, value_29, total_6_4))));
-                total_7_4 = multiply_add_8x8(value_18, value_42,
-                    multiply_add_8x8(value_17, value_38,
-                    multiply_add_8x8(value_16, value_34, multiply_add_8x8(value_15, value_30, total_7_4))));
-                total_8_4 = multiply_add_8x8(value_22, value_39,
-                    multiply_add_8x8(value_21, value_35,
-                    multiply_add_8x8(value_20, value_31, multiply_add_8x8(value_19, value_27, total_8_4))));
-                total_9_4 = multiply_add_8x8(value_22, value_40,
-                    multiply_add_8x8(value_21, value_36,
-                    multiply_add_8x8(value_20, value_32, multiply_add_8x8(value_19, value_28, total_9_4))));
-                total_10_4 = multiply_add_8x8(value_22, value_41,
-                    multiply_add_8x8(value_21, value_37,
-                    multiply_add_8x8(value_20, value_33, multiply_add_8x8(value_19, value_29, total_10_4))));
-                total_11_4 = multiply_add_8x8(value_22, value_42,
-                    multiply_add_8x8(value_21, value_38,
-                    multiply_add_8x8(value_20, value_34, multiply_add_8x8(value_19, value_30, total_11_4))));
-                total_12_4 = multiply_add_8x8(value_26, value_39,
-                    multiply_add_8x8(value_25, value_35,
-                    multiply_add_8x8(value_24, value_31, multiply_add_8x8(value_23, value_27, total_12_4))));
-                total_13_4 = multiply_add_8x8(value_26, value_40,
-                    multiply_add_8x8(value_25, value_36,
-                    multiply_add_8x8(value_24, value_32, multiply_add_8x8(value_23, value_28, total_13_4))));
-                total_14_4 = multiply_add_8x8(value_26, value_41,
-                    multiply_add_8x8(value_25, value_37,
-                    multiply_add_8x8(value_24, value_33, multiply_add_8x8(value_23, value_29, total_14_4))));
-                total_15_4 = multiply_add_8x8(value_26, value_42,
-                    multiply_add_8x8(value_25, value_38,
-                    multiply_add_8x8(value_24, value_34, multiply_add_8x8(value_23, value_30, total_15_4))));
+                partial_0 = multiply_add_8x8(value_17, value_42,
+                    multiply_add_8x8(value_16, value_38,
+                    multiply_add_8x8(value_15, value_34, multiply_add_8x8(value_14, value_30, partial_0))));
+                partial_1 = multiply_add_8x8(value_17, value_43,
+                    multiply_add_8x8(value_16, value_39,
+                    multiply_add_8x8(value_15, value_35, multiply_add_8x8(value_14, value_31, partial_1))));
+                partial_2 = multiply_add_8x8(value_17, value_44,
+                    multiply_add_8x8(value_16, value_40,
+                    multiply_add_8x8(value_15, value_36, multiply_add_8x8(value_14, value_32, partial_2))));
+                partial_3 = multiply_add_8x8(value_17, value_45,
+                    multiply_add_8x8(value_16, value_41,
+                    multiply_add_8x8(value_15, value_37, multiply_add_8x8(value_14, value_33, partial_3))));
+                partial_4 = multiply_add_8x8(value_21, value_42,
+                    multiply_add_8x8(value_20, value_38,
+                    multiply_add_8x8(value_19, value_34, multiply_add_8x8(value_18, value_30, partial_4))));
+                partial_5 = multiply_add_8x8(value_21, value_43,
+                    multiply_add_8x8(value_20, value_39,
+                    multiply_add_8x8(value_19, value_35, multiply_add_8x8(value_18, value_31, partial_5))));
+                partial_6 = multiply_add_8x8(value_21, value_44,
+                    multiply_add_8x8(value_20, value_40,
+                    multiply_add_8x8(value_19, value_36, multiply_add_8x8(value_18, value_32, partial_6))));
+                partial_7 = multiply_add_8x8(value_21, value_45,
+                    multiply_add_8x8(value_20, value_41,
+                    multiply_add_8x8(value_19, value_37, multiply_add_8x8(value_18, value_33, partial_7))));
+                partial_8 = multiply_add_8x8(value_25, value_42,
+                    multiply_add_8x8(value_24, value_38,
+                    multiply_add_8x8(value_23, value_34, multiply_add_8x8(value_22, value_30, partial_8))));
+                partial_9 = multiply_add_8x8(value_25, value_43,
+                    multiply_add_8x8(value_24, value_39,
+                    multiply_add_8x8(value_23, value_35, multiply_add_8x8(value_22, value_31, partial_9))));
+                partial_10 = multiply_add_8x8(value_25, value_44,
+                    multiply_add_8x8(value_24, value_40,
+                    multiply_add_8x8(value_23, value_36, multiply_add_8x8(value_22, value_32, partial_10))));
+                partial_11 = multiply_add_8x8(value_25, value_45,
+                    multiply_add_8x8(value_24, value_41,
+                    multiply_add_8x8(value_23, value_37, multiply_add_8x8(value_22, value_33, partial_11))));
+                partial_12 = multiply_add_8x8(value_29, value_42,
+                    multiply_add_8x8(value_28, value_38,
+                    multiply_add_8x8(value_27, value_34, multiply_add_8x8(value_26, value_30, partial_12))));
+                partial_13 = multiply_add_8x8(value_29, value_43,
+                    multiply_add_8x8(value_28, value_39,
+                    multiply_add_8x8(value_27, value_35, multiply_add_8x8(value_26, value_31, partial_13))));
+                partial_14 = multiply_add_8x8(value_29, value_44,
+                    multiply_add_8x8(value_28, value_40,
+                    multiply_add_8x8(value_27, value_36, multiply_add_8x8(value_26, value_32, partial_14))));
+                partial_15 = multiply_add_8x8(value_29, value_45,
+                    multiply_add_8x8(value_28, value_41,
+                    multiply_add_8x8(value_27, value_37, multiply_add_8x8(value_26, value_33, partial_15))));
             }
-            partial_0 = total_0_4;
-            partial_1 = total_1_4;
-            partial_2 = total_2_4;
-            partial_3 = total_3_4;
-            partial_4 = total_4_4;
-            partial_5 = total_5_4;
-            partial_6 = total_6_4;
-            partial_7 = total_7_4;
-            partial_8 = total_8_4;
-            partial_9 = total_9_4;
-            partial_10 = total_10_4;
-            partial_11 = total_11_4;
-            partial_12 = total_12_4;
-            partial_13 = total_13_4;
-            partial_14 = total_14_4;
-            partial_15 = total_15_4;
-            const int stage_7 = (step_4 + 1) & 1;
             const int row_20 = thread_id >> 1;
             const int along_19 = thread_id & 1;
             half values_25[16];
             UNROLL for (int i = 0; i < 16; i++) values_25[i] = (half)f32_from_e4m3(chunks_0_0_5[i]);
             alignas(16) half values_26[8];
             UNROLL for (int i = 0; i < 8; i++) values_26[i] = values_25[i];
-            *(threadgroup uint4*)&a_tiles[stage_7 * 2560 + row_20 * 40 + along_19 * 8] = *(thread uint4*)values_26;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&a_tiles[free * 2560 + row_20 * 40 + along_19 * 8] = *(thread uint4*)values_26;
+            }
             alignas(16) half values_27[8];
             UNROLL for (int i = 0; i < 8; i++) values_27[i] = values_25[i + 8];
-            *(threadgroup uint4*)&a_tiles[stage_7 * 2560 + row_20 * 40 + (along_19 * 8 + 16)] =
-                *(thread uint4*)values_27;
-            const int stage_8 = (step_4 + 1) & 1;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&a_tiles[free * 2560 + row_20 * 40 + (along_19 * 8 + 16)] =
+                    *(thread uint4*)values_27;
+            }
             const int row_21 = thread_id >> 1;
             const int along_20 = thread_id & 1;
             half values_28[16];
             UNROLL for (int i = 0; i < 16; i++) values_28[i] = (half)f32_from_e4m3(chunks_1_0_5[i]);
             alignas(16) half values_29[8];
             UNROLL for (int i = 0; i < 8; i++) values_29[i] = values_28[i];
-            *(threadgroup uint4*)&w_tiles[stage_8 * 2560 + row_21 * 40 + along_20 * 8] = *(thread uint4*)values_29;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&w_tiles[free * 2560 + row_21 * 40 + along_20 * 8] = *(thread uint4*)values_29;
+            }
             alignas(16) half values_30[8];
             UNROLL for (int i = 0; i < 8; i++) values_30[i] = values_28[i + 8];
-            *(threadgroup uint4*)&w_tiles[stage_8 * 2560 + row_21 * 40 + (along_20 * 8 + 16)] =
-                *(thread uint4*)values_30;
+            if ((uint)free < 2u) {
+                *(threadgroup uint4*)&w_tiles[free * 2560 + row_21 * 40 + (along_20 * 8 + 16)] =
+                    *(thread uint4*)values_30;
+            }
+            const int value_14 = stage;
+            stage = stage == 1 ? 0 : stage + 1;
+            free = value_14;
             const int turn_2 = turn - first;
-            const float scale = fetched_0_rows[0];
-            const float scale_2 = fetched_0_rows[1];
-            const float scale_3 = fetched_0_rows[2];
-            const float scale_4 = fetched_0_rows[3];
-            const float value_11 = simd_shuffle(scale, (ushort)((lane >> 2) * 4 + (turn_2 & 3)));
-            const float value_12 = simd_shuffle(scale_2, (ushort)((lane >> 2) * 4 + (turn_2 & 3)));
-            const float value_13 = simd_shuffle(scale_3, (ushort)((lane >> 2) * 4 + (turn_2 & 3)));
-            const float value_14 = simd_shuffle(scale_4, (ushort)((lane >> 2) * 4 + (turn_2 & 3)));
-            float by_row[4];
-            by_row[0] = value_11;
-            by_row[1] = value_12;
-            by_row[2] = value_13;
-            by_row[3] = value_14;
             int strip[32];
             UNROLL for (int i = 0; i < 32; i++) strip[i] = i >> 4;
             int element[32];
             UNROLL for (int i = 0; i < 32; i++) element[i] = i & 15;
             int row_22[32];
             UNROLL for (int i = 0; i < 32; i++) row_22[i] = 2 * strip[i] + ((element[i] >> 1) & 1);
-            const float value_15 = simd_shuffle(fetched_0_segments[0], (ushort)(turn_2 & 3));
-            float by_segment[1];
-            by_segment[0] = value_15;
+            int col_2[32];
+            UNROLL for (int i = 0; i < 32; i++) col_2[i] = (element[i] >> 2) * 8;
+            const float products_0_0 =
+                simd_shuffle(fetched_0_rows_0 * fetched_0_blocks_0, (ushort)((lane >> 2) * 4 + (turn_2 & 3)));
+            const float products_1_0 =
+                simd_shuffle(fetched_0_rows_1 * fetched_0_blocks_0, (ushort)((lane >> 2) * 4 + (turn_2 & 3)));
+            const float products_2_0 =
+                simd_shuffle(fetched_0_rows_2 * fetched_0_blocks_0, (ushort)((lane >> 2) * 4 + (turn_2 & 3)));
+            const float products_3_0 =
+                simd_shuffle(fetched_0_rows_3 * fetched_0_blocks_0, (ushort)((lane >> 2) * 4 + (turn_2 & 3)));
+            float by_segment[4];
+            by_segment[0] = products_0_0;
+            by_segment[1] = products_1_0;
+            by_segment[2] = products_2_0;
+            by_segment[3] = products_3_0;
             float factors[32];
-            UNROLL for (int i = 0; i < 32; i++) factors[i] = by_row[row_22[i]] * by_segment[element[i] >> 4];
+            UNROLL for (int i = 0; i < 32; i++) factors[i] = by_segment[row_22[i] + (col_2[i] >> 5)];
             const int revealed_offset = plane_id * 512;
             simdgroup_barrier(mem_flags::mem_device | mem_flags::mem_threadgroup);
             simdgroup_store(partial_0, &revealed[revealed_offset], 32, ulong2(0), 0);

@@ -10,13 +10,14 @@ import triplane as tp
 from triplane.kernels import checks
 from triplane.kernels.matmul.decode import Decode
 from triplane.kernels.matmul.dots import Dots, dots_for
-from triplane.kernels.matmul.hopper import STEP, Hopper
+from triplane.kernels.matmul.hopper import STEP, WIDEST_PRODUCT, Hopper
 from triplane.kernels.matmul.planes import Planes
 from triplane.kernels.matmul.scalar import Scalar
-from triplane.kernels.matmul.scales import TURNS
+from triplane.kernels.matmul.scales import TURNS, fetched_blocks
 
 DECODE_ROWS = 16
 EARLY_BYTES = 3_000_000
+EAGER_ROWS = 1024  # With fewer, loads are often late, and a stage that is freed later delays them more.
 
 
 class Task(NamedTuple):
@@ -50,21 +51,32 @@ def _require_step(task: Task, step: int) -> None:
     _require(task.scale_step % step == 0, f"both blocks must be a multiple of {step} wide")
 
 
-def hopper_schedules(task: Task) -> Iterator[Hopper]:
-    """Every tile that fits the registers, with each way for groups to work together."""
+def _hopper_tiles(task: Task) -> Iterator[tuple[int, int, int]]:
+    """The rows, columns and depth of every tile that fits the registers."""
     narrow = [(32, 4), (48, 4), (64, 4), *((cols, 2) for cols in range(48, 129, 16))]
-    wide = [(cols, 1) for cols in (144, 160, 176, 192, *[224, 256] * (not task.w_dtype.is_float))]
-    shapes = [(rows, *shape) for rows in (64, 128) for shape in narrow + wide]
-    shapes += [(256, cols, 1) for cols in (96, 112, 128) if task.w_dtype.is_float]
+    wide = [(cols, 1) for cols in (144, 160, 176, 192, 224, 256)]
+    for rows, (cols, depth) in itertools.product((64, 128), narrow + wide):
+        if rows <= max(task.m + 32, 64) and (cols * depth <= 128 or not _loads_each_scale(task, cols)):
+            yield rows, cols, depth
+
+
+def _loads_each_scale(task: Task, cols: int) -> bool:
+    return bool(task.scale_step) and not fetched_blocks(cols, task.scale_rows)
+
+
+def hopper_schedules(task: Task) -> Iterator[Hopper]:
+    """Every tile, with each way for groups to work together."""
     teams = [("", 1), ("a", 1), ("w", 1), ("", 2), ("", 3), ("", 4)]
     a_rows, steps = 16 * tp.cdiv(task.m, 16) if task.m <= 48 else 0, tp.cdiv(task.k, STEP)
-    for (rows, cols, depth), (multicast, splits) in itertools.product(shapes, teams):
+    for (rows, cols, depth), (multicast, splits) in itertools.product(_hopper_tiles(task), teams):
         can_split = depth > 1 and splits * depth <= steps
-        if rows <= max(task.m + 32, 64) and (splits == 1 or can_split) and (multicast != "a" or depth == 1):
+        if (splits == 1 or can_split) and (multicast != "a" or depth == 1):
             # Memory is idle while a small quantizer runs, for about as long as these bytes take.
             early = min(EARLY_BYTES // (task.n * STEP * splits + 1) + 1, 16) * (task.after_quantizer and task.m <= 64)
-            unrolled = depth == 1 and steps % TURNS == 0
-            schedule = Hopper(rows, cols, depth, multicast, splits, task.out_staged, a_rows, early, unrolled)
+            would_spill = depth > 2 or (depth == 2 and cols > 80) or _loads_each_scale(task, cols)
+            unrolled = not would_spill and splits == 1 and steps % (TURNS * depth) == 0
+            eager = cols > WIDEST_PRODUCT and task.w_dtype.is_float and task.m > EAGER_ROWS
+            schedule = Hopper(rows, cols, depth, multicast, splits, task.out_staged, a_rows, early, unrolled, eager)
             if schedule.stages >= 3:
                 yield schedule
 
@@ -76,17 +88,17 @@ def hopper_clocks(task: Task, schedule: Hopper) -> float:
     tiles = tp.cdiv(task.m, rows * down) * tp.cdiv(task.n, cols * across)
     # Large clusters do not fill every block of processors.
     at_once = max((task.processors if cluster <= 2 else task.processors * 10 // 11) // cluster, 1)
-    scaling = 7 * cols // gcd(cols, task.scale_rows if task.scale_step else cols)
-    shared_memory = rows // 64 * (64 + cols + scaling) + loaded + cols
-    consumer = schedule.waves * (2.8 * cols + 180 / schedule.depth + 2 * scaling)
-    cache = min(tiles, at_once) * cluster * (loaded / across + cols / down) / 70
+    scaling = 7.7 * (cols // gcd(cols, task.scale_rows) if task.scale_step else 0)
+    shared_memory = rows // 64 * (39 * schedule.waves + cols + scaling) + loaded + cols
+    consumer = 2.7 * cols + 110 * schedule.waves / schedule.depth + 2 * scaling
+    cache = min(tiles, at_once) * cluster * (loaded / across + cols / down) / 72
     step = (shared_memory**8 + consumer**8 + cache**8) ** (1 / 8)
     if schedule.multicast == "w" and schedule.depth == 1:
         step *= 0.98  # Large tiles run at the power limit, and a shared load draws less.
     steps = tp.cdiv(tp.cdiv(task.k, STEP * schedule.depth), splits) * schedule.depth
-    busy = tp.cdiv(tiles, at_once) * (steps * step + rows * cols / 6)
-    start = 3300 * (splits > 1) + 800 * (down * across > 1) + 0.2 * schedule.depth * (loaded + cols)
-    return float((busy**6 + (task.n * task.k / 1520) ** 6) ** (1 / 6) + start)
+    busy = tp.cdiv(tiles, at_once) * (steps * step + rows * cols / 4.1)
+    start = 2900 * (splits > 1) + 710 * (down * across > 1) + 0.18 * schedule.depth * (loaded + cols)
+    return float((busy**6 + (task.n * task.k / 1500) ** 6) ** (1 / 6) + start)
 
 
 def _hopper(task: Task) -> Hopper:
@@ -119,13 +131,15 @@ def _planes(task: Task, *, carrier: bool) -> Planes:
         _require(target.matrix_shapes(task.a_dtype, task.w_dtype), f"the device has no matrix unit for {task.w_dtype}")
     if not target.ptx:
         return Planes(64, 64, 32, 32, 32, 2, gcd(task.scale_step, 128) // 32, carrier)
-    tile = (64, 64, 32, 32) if not _is_large(task) else (128, 128, 64, 32) if carrier else (128, 64, 32, 64)
-    # Two stages leave room for a second group on the processor, which hides more than a third stage would.
-    steps = (gcd(task.scale_step, longest) for longest in (128, 64, 32))
+    shared_k, is_large = gcd(task.scale_step, 128), _is_large(task)
+    if is_large and not carrier:
+        # Small stages leave room for a second group on the processor, even in OpenCL's 48 KiB.
+        return Planes(128, 64, 32, 64, step := min(shared_k, 64), 3, shared_k // step)
+    tile = (128, 128, 64, 32) if is_large else (64, 64, 32, 32)
+    steps = (gcd(shared_k, longest) for longest in (128, 64, 32))
     step = next(step for step in steps if 2 * sum(tile[:2]) * (step * size + 16) <= target.shared_bytes)
     # A large carrier holds the next codes in registers, and has none left to unroll over stages.
-    depth = 1 if carrier and _is_large(task) else gcd(task.scale_step, 128) // step
-    return Planes(*tile, step, 2, depth, carrier)
+    return Planes(*tile, step, 2, 1 if is_large else shared_k // step, carrier)
 
 
 def _is_large(task: Task) -> bool:

@@ -7,39 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import triplane as tp
-from triplane.kernels.blocks import unravel
-from triplane.kernels.matmul.product import Product, Tiles
+from triplane.kernels.matmul.few_rows import add_planes, begin, lane_share
+from triplane.kernels.matmul.product import Product
 from triplane.kernels.scaling import DEFAULT_EPS, divide, group_scale, magnitude_bits
 
 STEP = 128
-
-
-@tp.func
-def begin(product: Product, shape: tuple[int, int], threads: int) -> tuple[int, int]:
-    """Declares the grid, and gives this group's first token and first row of weights."""
-    tiles = Tiles(product.out, shape)
-    tp.dispatch(tiles.count(), threads)
-    col, row = unravel(tp.group_id.x, tiles.extents()[::-1])
-    return row * shape[0], col * shape[1]
-
-
-@tp.func
-def add_planes(product: Product, partials: Any, top: int, left: int) -> None:
-    """Adds up what each plane left in shared memory, always in the same order, and stores it."""
-    planes, tokens, rows = partials.shape
-    tp.barrier()
-    for element in range(tp.local_id.x, tokens * rows, tp.group_size.x):
-        token, row = divmod(element, rows)
-        total = partials[0, token, row]
-        for plane in range(1, planes):
-            total += partials[plane, token, row]
-        product.out.store(top + token, left + row, value=product.finished(total, top + token, left + row), clip=True)
-
-
-@tp.func
-def _share(matrix: Any, row: int, k: int) -> Any:
-    """This lane's quarter of one step of a row. Any order of k will do, as both operands take the same."""
-    return tp.vector(matrix.load(row + tp.lane // 4, k + half + tp.lane % 4 * 16, count=16, fill=0) for half in (0, 64))
 
 
 @dataclass(frozen=True)
@@ -69,7 +41,7 @@ class Decode:
 
         for k in range(tp.plane_id * STEP, product.depth, stride):
             current = self._weights(w.codes, left, k)
-            inputs = tuple(_share(a.codes, top + first, k) for first in range(0, self.tokens, 8))
+            inputs = tuple(lane_share(a.codes, top + first, k, STEP) for first in range(0, self.tokens, 8))
             if w.scales is None:
                 total = mma(mma.a(tp.bitcast(current, mma.a_dtype)), mma.b(tp.vector(inputs)), total)
                 continue
@@ -88,7 +60,9 @@ class Decode:
     @tp.func
     def _weights(self, codes: Any, left: int, k: int) -> Any:
         """The words of the `a` fragment, in which those of rows eight apart alternate."""
-        words = tp.vector(tp.bitcast(_share(codes, left + first, k), tp.u32) for first in range(0, self.rows, 8))
+        words = tp.vector(
+            tp.bitcast(lane_share(codes, left + first, k, STEP), tp.u32) for first in range(0, self.rows, 8)
+        )
         word = tp.arange(len(words))
         return words[word // 16 * 16 + word % 2 * 8 + word // 2 % 8]
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import triplane as tp
-from triplane.kernels.matmul.decode import add_planes, begin
+from triplane.kernels.blocks import next_power_of_two
+from triplane.kernels.matmul.few_rows import add_planes, begin
 from triplane.kernels.matmul.product import Product, multiply_add
 
 _MOST_TOKENS = 16
@@ -53,7 +54,7 @@ def _dot(a: Any, b: Any, total: Any) -> Any:
 
 
 def dots_for(target: tp.Target, m: int) -> Dots:
-    tokens = min(1 << max(m - 1, 0).bit_length(), _MOST_TOKENS)
+    tokens = min(next_power_of_two(m), _MOST_TOKENS)
     if target.cpu:
         return Dots(min(tokens, 4), 4 if tokens == 1 else 2, threads=1, count=16)
     return Dots(tokens, 4 if tokens <= 4 else 8, threads=128, count=16 if tokens <= 2 else 8 if tokens <= 4 else 4)

@@ -7,10 +7,11 @@ from typing import Any
 import triplane as tp
 from triplane.kernels import checks
 from triplane.kernels.checks import Fp8, WideFloat
+from triplane.kernels.dense import dense_copy_kernel
 from triplane.kernels.matmul import decode
 from triplane.kernels.matmul.choice import DECODE_ROWS, choose, has_matrix_decode, task_for
 from triplane.kernels.matmul.product import Operand, Product, require_product_shapes
-from triplane.kernels.matmul.realign import Copies, plan_copies, realign_kernel, realigned
+from triplane.kernels.matmul.realign import Copies, plan_copies, realigned
 from triplane.kernels.quantize import quantize_rows, require_block_scales
 
 
@@ -56,7 +57,7 @@ def _arguments(
     bias: Any,
     out: Any,
 ) -> tuple[Copies, tuple[Any, ...]]:
-    """Those of each `realign_kernel` that must run first, and those of `scaled_mm_kernel`."""
+    """Those of each `dense_copy_kernel` that must run first, and those of `scaled_mm_kernel`."""
     left, right = checks.matrix("a", a, checks.FP8), checks.matrix("w", w, checks.FP8)
     a_block, w_block = checks.pair("a_block", a_block), checks.pair("w_block", w_block)
     checks.shape_of("a_scales", a_scales, 2)
@@ -84,7 +85,7 @@ def scaled_mm(
     """`a @ w.T + bias` for FP8 codes a [M, K] and w [N, K], each with a scale for each of its blocks."""
     copies, arguments = _arguments(a, w, a_scales, w_scales, a_block, w_block, dtype, strategy, bias, out)
     for copy in copies:
-        realign_kernel(*copy)
+        dense_copy_kernel(*copy)
     scaled_mm_kernel(*arguments)
     return arguments[5]
 
@@ -104,7 +105,7 @@ def prepare_scaled_mm(
 ) -> Callable[[], Any]:
     """Checks and builds `scaled_mm` on these arrays. Each call of the result computes the output anew."""
     copies, arguments = _arguments(a, w, a_scales, w_scales, a_block, w_block, dtype, strategy, bias, out)
-    launches = [*(realign_kernel.prepare(*copy) for copy in copies), scaled_mm_kernel.prepare(*arguments)]
+    launches = [*(dense_copy_kernel.prepare(*copy) for copy in copies), scaled_mm_kernel.prepare(*arguments)]
 
     def run() -> Any:
         for launch in launches:

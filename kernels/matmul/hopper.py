@@ -5,20 +5,21 @@ shared memory, and two mbarriers guard each stage: `full` says that its tiles ha
 consumer is done with them. The producer runs as far ahead as the ring allows, even into the next output tile.
 
 The matrix units sum FP8 products in about 14 bits. So each 128 of k start from zero, and are then scaled and added in
-f32. While one consumer does that, the other has the matrix units. Shared memory is then the bottleneck, so the
-best tile is the largest that fits the registers.
+f32. While one consumer does that, the other has the matrix units. Any other work between a consumer's products leaves
+them idle, so the best tile is the largest that fits the registers, and wide, as a row has more scales than a column.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 import triplane as tp
-from triplane.kernels.matmul.hopper_output import STRIP_ROWS, Output, open_output, output_bytes
+from triplane.kernels.matmul.hopper_output import STRIP_ROWS, Output, Parked, open_output, output_bytes
 from triplane.kernels.matmul.product import Product, Tiles
 from triplane.kernels.matmul.scales import TURNS, TileScales
 
 STEP = 128  # Elements of k in one product, which fill one row of the widest swizzle.
 PRODUCT_ROWS = 64
+WIDEST_PRODUCT = 192  # Whose registers fit beside those of the sums.
 MAX_STAGES = 16
 SHARED_BYTES = 227 * 1024 - 512  # The rest is for the barriers.
 
@@ -49,11 +50,12 @@ class Work:
     w: Any
     full: Any
     empty: Any
+    output: Output
 
 
 @dataclass(frozen=True)
 class Hopper:
-    """A group computes `rows` by `cols` of the output, with one or two consumers, which take 64 rows in each wave."""
+    """A group computes `rows` by `cols` of the output, with a consumer for each 64 rows, which takes them in waves."""
 
     rows: int
     cols: int
@@ -64,14 +66,19 @@ class Hopper:
     a_rows: int = 0  # If the input has at most this many rows, only they are loaded: rows past an edge are slow.
     early_steps: int = 0  # Of the weights, that are asked for while the kernel before still runs.
     unrolled: bool = False  # Needs a multiple of four turns.
+    eager: bool = False  # Waits for the next stage in the shadow of a product, and so frees this one later.
+
+    def __post_init__(self) -> None:
+        if self.rows not in (64, 128) or (self.waves > 1 and self.splits > 1):
+            raise ValueError(f"a tile has 64 or 128 rows, and with splits at most {WIDEST_PRODUCT} columns")
 
     @property
     def consumers(self) -> int:
-        return min(self.rows // PRODUCT_ROWS, 2)
+        return self.rows // PRODUCT_ROWS
 
     @property
     def waves(self) -> int:
-        return self.rows // (self.consumers * PRODUCT_ROWS)
+        return 1 if self.cols <= WIDEST_PRODUCT else 2
 
     @property
     def pair(self) -> tuple[int, int]:
@@ -79,7 +86,7 @@ class Hopper:
 
     @property
     def stages(self) -> int:
-        room = SHARED_BYTES - output_bytes(4 * self.consumers, self.cols, self.staged, self.splits)
+        room = SHARED_BYTES - output_bytes(4 * self.consumers, self.cols // self.waves, self.staged, self.splits)
         return min(room // (self.depth * (self.rows + self.cols) * STEP), MAX_STAGES)
 
     @tp.func
@@ -102,9 +109,10 @@ class Hopper:
         if self.a_rows:
             self._clear_unloaded_rows(a_tiles)
         # A multicast writes to both groups, so a stage is empty only when the planes of both have said so.
-        full, empty = tp.hopper.barriers(self.stages, arrivals=(1, 4 * consumers * sharers))
-        work = Work(product, tiles, mine, turns, a_tiles, w_tiles, full, empty)
-        output = open_output(product, 4 * consumers, self.cols, self.staged, self.splits)
+        arrivals = (1, 4 * consumers * sharers, 1)[: 3 if self.splits > 1 else 2]
+        full, empty, *arrived = tp.hopper.barriers(max(self.stages, 4), arrivals)
+        output = open_output(product, 4 * consumers, self.cols // self.waves, self.staged, self.splits, *arrived)
+        work = Work(product, tiles, mine, turns, a_tiles, w_tiles, full, empty, output)
         if self.early_steps and tp.local_id.x < self.cols:
             row, k = self._origin(work, mine.start)[1] + tp.local_id.x, turns.start * self.depth * STEP
             tp.prefetch(product.w.codes[row, k : k + self.early_steps * STEP])
@@ -115,7 +123,7 @@ class Hopper:
         if tp.hopper.warpgroup() < consumers:
             if consumers > 1:
                 tp.hopper.set_registers(240)
-            (self._consume if product.sum_type is tp.f32 else self._consume_integers)(work, output)
+            (self._consume if product.sum_type is tp.f32 else self._consume_integers)(work)
         else:
             if consumers > 1:
                 tp.hopper.set_registers(24)
@@ -159,14 +167,16 @@ class Hopper:
                     tp.hopper.load(w[d], product.w.codes, (left, k), full, multicast=self.multicast == "w")
                     tp.hopper.load(a[d], product.a.codes, (top, k), full, multicast=self.multicast == "a")
                 ring = ring.next()
+        if self.eager:
+            work.empty[ring.stage].wait(ring.phase ^ 1)
+            work.full[ring.stage].arrive()
 
     @tp.func
-    def _start(self, work: Work, stage: int, wave: int, d: int, total: tp.Fragment, add: bool) -> Any:
+    def _start(self, work: Work, stage: int, d: int, wave: int, total: tp.Fragment, add: bool) -> Any:
         """Starts one of the stage's products, in the registers of `total`."""
-        a = work.a[stage, d].tile(
-            ((wave * self.consumers + tp.hopper.warpgroup()) * PRODUCT_ROWS, 0), (PRODUCT_ROWS, STEP)
-        )
-        return tp.hopper.multiply(a, work.w[stage, d].T, total, add=add)
+        a = work.a[stage, d].tile((tp.hopper.warpgroup() * PRODUCT_ROWS, 0), (PRODUCT_ROWS, STEP))
+        w = work.w[stage, d].tile((wave * total.shape[1], 0), (total.shape[1], STEP))
+        return tp.hopper.multiply(a, w.T, total, add=add)
 
     @tp.func
     def _release(self, work: Work, stage: int) -> None:
@@ -175,59 +185,76 @@ class Hopper:
             work.empty[stage].arrive(rank=tp.lane if self.multicast else None)
 
     @tp.func
-    def _scales(self, work: Work, top: int, left: int) -> TileScales:
-        tops = tuple(
-            self._loaded_top(work, top) + (wave * 4 * self.consumers + tp.plane_id) * STRIP_ROWS
-            for wave in range(self.waves)
-        )
-        return TileScales(work.product, tops, max(left, 0) // self.cols * self.cols, self.cols, STEP, self.depth)
+    def _scales(self, work: Work, origin: tuple[int, int]) -> TileScales:
+        top = self._loaded_top(work, origin[0]) + work.output.plane * STRIP_ROWS
+        return TileScales(work.product, (top,), max(origin[1], 0) // self.cols * self.cols, self.cols, STEP, self.depth)
 
     @tp.func
-    def _consume(self, work: Work, output: Output) -> None:
-        ring, turns, count = Ring(self.stages), work.turns, self.cols // 2
-        origin = self._origin(work, work.mine.start)
-        upcoming = self._scales(work, *origin).fetch(turns.start)
+    def _store(self, work: Work, sums: Any, origin: tuple[int, int], parked: Parked) -> Parked:
+        strip, count = self._scales(work, origin), len(sums) // self.waves
+        for first in tp.unroll(0, len(sums), count):
+            parked = work.output.store(
+                sums[first : first + count], strip.tops[0], strip.left + 2 * first, origin[0], parked
+            )
+        if self.depth > 1:
+            work.output.flush(parked)
+            return Parked()
+        return parked
+
+    @tp.func
+    def _consume(self, work: Work) -> None:
+        ring, turns, count = Ring(self.stages), work.turns, self.cols // self.waves // 2
+        following, parked = self._origin(work, work.mine.start), Parked()
+        upcoming = self._scales(work, following).fetch(turns.start)
+        if self.eager:
+            work.full[0].wait(0)
         for tile in work.mine:
-            own_top, scales = origin[0], self._scales(work, *origin)
-            origin = self._origin(work, tile + work.mine.step)
+            origin, following = following, self._origin(work, tile + work.mine.step)
+            scales = self._scales(work, origin)
             totals = [tp.full(count, tp.f32(0)) for _ in range(self.waves)]
-            partials = [tp.hopper.zeros(self.cols) for _ in range(self.depth)]
+            partials = [tp.hopper.zeros(2 * count) for _ in range(self.depth)]
             for first in tp.unroll(turns.start, turns.stop, TURNS, by=1):
+                # Scales are asked for four turns early, even those of the next tile.
+                ahead = (origin, first + TURNS) if first + TURNS < turns.stop else (following, turns.start)
                 fetched = upcoming
                 if not self.unrolled:
-                    upcoming = scales.fetch(first + TURNS)
+                    upcoming = self._scales(work, ahead[0]).fetch(ahead[1])
                 for turn in tp.unroll(TURNS) if self.unrolled else tp.unroll(min(TURNS, turns.stop - first), by=1):
-                    work.full[ring.stage].wait(ring.phase)
+                    if not self.eager:
+                        work.full[ring.stage].wait(ring.phase)
                     for wave in tp.unroll(self.waves):
-                        in_flight = [
-                            self._start(work, ring.stage, wave, d, partials[d], False) for d in range(self.depth)
+                        started = [
+                            self._start(work, ring.stage, d, wave, partials[d], False) for d in range(self.depth)
                         ]
                         # All that can wait is done in the shadow of the products.
                         if self.unrolled and turn == wave == 0:
-                            upcoming = scales.fetch(first + TURNS)
+                            upcoming = self._scales(work, ahead[0]).fetch(ahead[1])
+                        if wave == 0:
+                            factors = [scales.factors(fetched, first, turn, d) for d in range(self.depth)]
+                            if self.depth == 1:
+                                parked = work.output.trickle(parked)
+                        if self.eager and wave == self.waves - 1:
+                            work.full[ring.next().stage].wait(ring.next().phase)
                         for d in tp.unroll(self.depth):
-                            factors = scales.factors(fetched, first, turn, d)[wave * count : (wave + 1) * count]
-                            partials[d] = in_flight[d].wait(pending=self.depth - 1 - d)
+                            partials[d] = started[d].wait(pending=self.depth - 1 - d)
                             if (wave, d) == (self.waves - 1, self.depth - 1):
                                 self._release(work, ring.stage)
-                            totals[wave] = tp.fma(partials[d].values, factors, totals[wave])
+                            own = factors[d][wave * count : (wave + 1) * count]
+                            totals[wave] = tp.fma(partials[d].values, own, totals[wave])
                     ring = ring.next()
-            # The next tile's first scales travel while this one is stored.
-            upcoming = self._scales(work, *origin).fetch(turns.start)
-            for wave in tp.unroll(self.waves):
-                output.store(totals[wave], scales.tops[wave], scales.left, own_top)
+            parked = self._store(work, tp.vector(totals), origin, parked)
+        work.output.flush(parked)
 
     @tp.func
-    def _consume_integers(self, work: Work, output: Output) -> None:
-        """Integer sums are exact and have no scales, so they stay in the matrix unit, all in one wave."""
+    def _consume_integers(self, work: Work) -> None:
+        """Integer sums are exact and have no scales, so they stay in the matrix unit, all in one product."""
         ring = Ring(self.stages)
         for tile in work.mine:
             total = tp.hopper.zeros(self.cols, tp.i32)
             for _ in work.turns:
                 work.full[ring.stage].wait(ring.phase)
                 for d in tp.unroll(self.depth):
-                    total = self._start(work, ring.stage, 0, d, total, True).wait()
+                    total = self._start(work, ring.stage, d, 0, total, True).wait()
                 self._release(work, ring.stage)
                 ring = ring.next()
-            top, left = self._origin(work, tile)
-            output.store(total.values, self._scales(work, top, left).tops[0], left, top)
+            work.output.flush(self._store(work, total.values, self._origin(work, tile), Parked()))

@@ -1,11 +1,11 @@
 """Products with int8 weights."""
 
-from math import isfinite
 from typing import Any
 
 import triplane as tp
 from triplane.kernels import checks
 from triplane.kernels.checks import WideFloat
+from triplane.kernels.dense import untransposed
 from triplane.kernels.matmul.choice import choose, task_for
 from triplane.kernels.matmul.product import Operand, Product, require_product_shapes
 from triplane.kernels.matmul.realign import realigned
@@ -85,8 +85,7 @@ def int8_mm(
     """`((a - a_zero) @ (w - w_zero).T) * scale` for i8 a [M, K] and w [N, K]. The sums are exact, and rounded once."""
     left, right = checks.matrix("a", a, (tp.i8,)), checks.matrix("w", w, (tp.i8,))
     a_zero, w_zero = checks.integer("a_zero", a_zero, -128, 127), checks.integer("w_zero", w_zero, -128, 127)
-    if not isfinite(scale):
-        raise ValueError(f"scale must be finite, not {scale}")
+    scale = checks.finite("scale", scale)
     longest = _I32_MAX // (max(128 + a_zero, 127 - a_zero) * max(128 + w_zero, 127 - w_zero))
     if left.shape[1] > longest:
         raise ValueError(
@@ -133,7 +132,7 @@ def int8_linear(x: Any, w: Any, scales: Any, zero_points: Any, dtype: tp.DType =
     dtype = inputs.dtype if dtype is None else dtype
     checks.one_of("dtype", dtype, checks.WIDE_FLOATS)
     out = checks.result(out, (*inputs.shape[:-1], weights.shape[0]), dtype, x)
-    rows, results = checks.as_matrix("x", x, may_copy=True), checks.as_matrix("out", out)
+    rows, results = untransposed(checks.as_matrix("x", x, may_copy=True)), checks.as_matrix("out", out)
     task = task_for(tp.layout_of(rows), weights, tp.layout_of(results))
     widens = task.target.ptx >= 80 and task.a_dtype.bits == 16 and task.m > 1
     schedule = widened_for(task.m, task.n, task.processors) if widens else choose(task)

@@ -81,21 +81,25 @@ class Planes:
 
         feeds = (Feed(product.a.codes, top, a_tiles), Feed(product.w.codes, left, w_tiles))
         for ahead in tp.unroll(self.stages - 1):
-            self._finish_copies(feeds, ahead, self._start_copies(feeds, ahead))
+            self._finish_copies(feeds, ahead, self._start_copies(feeds, ahead, ahead))
+        stage, free = 0, self.stages - 1
         for first in tp.unroll(0, turns, TURNS, by=1):
             fetched, upcoming = upcoming, scales.fetch(first + TURNS)
             for turn in tp.unroll(first, min(first + TURNS, turns), by=1):
                 partial = total if fetched is None else mma.zeros()
                 for part in tp.unroll(self.depth):
-                    step = turn * self.depth + part
                     if not self.carrier:
                         tp.await_copies(pending=self.stages - 2)
                     tp.barrier()
-                    arriving = self._start_copies(feeds, step + self.stages - 1)
-                    a = a_tiles[step % self.stages].tile((row, 0), (self.plane_rows, self.step))
-                    w = w_tiles[step % self.stages].tile((col, 0), (self.plane_cols, self.step))
-                    partial = self._multiplied(mma, a, w, partial)
-                    self._finish_copies(feeds, step + self.stages - 1, arriving)
+                    a = a_tiles[stage].tile((row, 0), (self.plane_rows, self.step))
+                    w = w_tiles[stage].tile((col, 0), (self.plane_cols, self.step))
+                    operands = _operands(mma, a, w, 0)  # They travel while the copies' addresses are worked out.
+                    arriving = self._start_copies(feeds, turn * self.depth + part + self.stages - 1, free)
+                    partial = mma(*operands, partial)
+                    for k in tp.unroll(mma.k, self.step, mma.k, by=self.step // mma.k):
+                        partial = mma(*_operands(mma, a, w, k), partial)
+                    self._finish_copies(feeds, free, arriving)
+                    stage, free = 0 if stage == self.stages - 1 else stage + 1, stage
                 if fetched is None:
                     total = partial
                 else:
@@ -104,7 +108,7 @@ class Planes:
         product.store(total, top + row, left + col)
 
     @tp.func
-    def _start_copies(self, feeds: tuple[Feed, ...], step: int) -> Any:
+    def _start_copies(self, feeds: tuple[Feed, ...], step: int, stage: int) -> Any:
         """Codes that must be decoded come by way of registers. Past the end of k, all is masked."""
         if self.carrier:
             chunks = tuple(feed.load(step) for feed in feeds)
@@ -112,24 +116,24 @@ class Planes:
                 tp.plane.sync()  # Or NVIDIA's assembler moves the loads down to their use, and nothing hides them.
             return chunks
         for feed in feeds:
-            tp.copy_async(feed.ring[step % self.stages], feed.tile(step))
+            tp.copy_async(feed.ring[stage], feed.tile(step))
         tp.commit_copies()
         return None
 
     @tp.func
-    def _finish_copies(self, feeds: tuple[Feed, ...], step: int, arriving: Any) -> None:
+    def _finish_copies(self, feeds: tuple[Feed, ...], stage: int, arriving: Any) -> None:
         if self.carrier:
             for feed, chunks in zip(feeds, arriving, strict=True):
-                feed.decode(step % self.stages, chunks)
+                feed.decode(stage, chunks)
 
     @tp.func
     def _ring(self, codes: Any, rows: int) -> Any:
-        dtype: tp.DType = tp.f16 if self.carrier else codes.dtype
-        # The padding puts the eight rows of one matrix load in different banks.
-        return tp.shared(dtype, (self.stages, rows, self.step + 16 // dtype.itemsize))[:, :, : self.step]
+        """The padding, or the swizzle, puts the eight rows of one matrix load in different banks."""
+        if self.carrier:
+            return tp.shared(tp.f16, (self.stages, rows, self.step + 8))[:, :, : self.step]
+        return tp.shared(codes.dtype, (self.stages, rows, self.step), swizzle=self.step)
 
-    @tp.func
-    def _multiplied(self, mma: tp.Mma, a: Any, w: Any, total: tp.Fragment) -> tp.Fragment:
-        for k in tp.unroll(0, self.step, mma.k, by=self.step // mma.k):
-            total = mma(mma.load_a(a.tile((0, k), (mma.m, mma.k))), mma.load_b(w.tile((0, k), (mma.n, mma.k)).T), total)
-        return total
+
+@tp.func
+def _operands(mma: tp.Mma, a: Any, w: Any, k: int) -> tuple[tp.Fragment, tp.Fragment]:
+    return mma.load_a(a.tile((0, k), (mma.m, mma.k))), mma.load_b(w.tile((0, k), (mma.n, mma.k)).T)

@@ -13,13 +13,20 @@ import triplane as tp
 from triplane.kernels.matmul.product import Operand, Product
 
 TURNS = 4
+MOST_BLOCKS = 4  # Of the weights, across one strip. With more, each element loads its own scale.
 
 
 class Fetched(NamedTuple):
     """One lane's scales for one step, as they were stored: to convert them would be to wait for them."""
 
     rows: Any
-    segments: Any
+    blocks: Any
+
+
+def fetched_blocks(width: int, block: int) -> int:
+    """The most blocks that a strip touches, as it starts on a multiple of its width; 0 if they are too fine."""
+    touched: int = tp.cdiv(block - gcd(width, block) + width, block)
+    return touched if block % 8 == 0 and touched <= MOST_BLOCKS else 0
 
 
 @tp.func
@@ -40,42 +47,46 @@ class TileScales:
     step: tp.Comptime[int]  # Elements of k that share their scales.
     depth: tp.Comptime[int] = 1  # Steps in one turn.
 
-    @property
-    def segment(self) -> int:
-        """So many columns are sure to share a scale."""
-        return gcd(self.width, self.product.w.block[0])
-
     @tp.func
     def fetch(self, first_turn: int) -> Any:
         """Starts the loads for the four turns from `first_turn`."""
         a, w = self.product.a, self.product.w
         if w.scales is None:
             return None
-        segments, quad = self.width // max(self.segment, 8), tp.lane // TURNS
-        rows = tuple(top + half + quad for top in self.tops for half in (0, 8))
-        cols = tuple(self.left + (first + quad) % segments * self.segment for first in range(0, segments, 8))
+        rows = tuple(top + half + tp.lane // TURNS for top in self.tops for half in (0, 8))
+        blocks = fetched_blocks(self.width, w.block[0])
+        cols = tuple(self.left + min(number * w.block[0], self.width - 1) for number in range(blocks))
         ks = tuple(((first_turn + tp.lane % TURNS) * self.depth + d) * self.step for d in range(self.depth))
         return tuple(
-            Fetched(
-                tp.vector(_nearest_scale(a, row, k) for row in rows),
-                tp.vector(_nearest_scale(w, col, k) for col in cols),
-            )
+            Fetched(tuple(_nearest_scale(a, row, k) for row in rows), tuple(_nearest_scale(w, col, k) for col in cols))
             for k in ks
         )
 
     @tp.func
     def factors(self, fetched: Any, first_turn: int, turn: int, d: int = 0) -> Any:
         """The product of both scales in step `d` of turn `first_turn + turn`, for each element of this thread."""
-        rows, segments = fetched[d].rows.astype(tp.f32), fetched[d].segments.astype(tp.f32)
-        by_row = tp.vector(tp.plane.shuffle(scale, turn % TURNS, width=TURNS) for scale in rows)
+        w, (rows, blocks) = self.product.w, fetched[d]
         # A thread holds two columns in two rows of every eight columns of a strip.
         strip, element = divmod(tp.arange(len(self.tops) * self.width // 2), self.width // 2)
-        row = 2 * strip + element // 2 % 2
-        if self.segment < 8:
-            col = self.left + element // 4 * 8 + tp.lane % 4 * 2 + element % 2
-            return by_row[row] * self.product.w.scale(col, ((first_turn + turn) * self.depth + d) * self.step)
-        by_segment = tp.vector(
-            tp.plane.shuffle(segments[segment // 8], segment % 8 * TURNS + turn % TURNS)
-            for segment in range(self.width // self.segment)
-        )
-        return by_row[row] * by_segment[element // (self.segment // 2)]
+        row, col = 2 * strip + element // 2 % 2, element // 4 * 8
+        if not blocks:
+            own = self.left + col + tp.lane % 4 * 2 + element % 2
+            k = ((first_turn + turn) * self.depth + d) * self.step
+            return tp.vector(_handed(tp.f32(scale), turn) for scale in rows)[row] * w.scale(own, k)
+        products = tuple(tuple(_handed(tp.f32(a) * tp.f32(b), turn) for b in blocks) for a in rows)
+        segment = gcd(self.width, w.block[0])  # So many columns are sure to share a scale.
+        by_segment = tp.vector(self._at(each, first) for each in products for first in range(0, self.width, segment))
+        return by_segment[row * (self.width // segment) + col // segment]
+
+    @tp.func
+    def _at(self, by_block: tuple[Any, ...], col: int) -> Any:
+        block = self.product.w.block[0]
+        number, within = divmod(col, block)
+        if within == 0 or number == len(by_block) - 1:
+            return by_block[number]
+        return by_block[number + 1] if self.left % block + within >= block else by_block[number]
+
+
+@tp.func
+def _handed(value: Any, turn: int) -> Any:
+    return tp.plane.shuffle(value, turn % TURNS, width=TURNS)

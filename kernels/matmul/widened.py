@@ -4,18 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import triplane as tp
-from triplane.kernels.matmul.decode import add_planes, begin
+from triplane.kernels.matmul.few_rows import RUN, add_planes, begin, lane_share
 from triplane.kernels.matmul.product import Product
 
-RUN = 16  # Neighbouring elements of k that a lane loads.
 STRIP = 16  # Rows of weights in one fragment.
-
-
-@tp.func
-def _runs(matrix: Any, row: int, k: int, count: int) -> Any:
-    """This lane's words of one step of a row. Any order of k will do, as both operands take the same."""
-    firsts = (k + (4 * run + tp.lane % 4) * RUN for run in range(count))
-    return tp.vector(tp.bitcast(matrix.load(row + tp.lane // 4, at, count=RUN, fill=0), tp.u32) for at in firsts)
 
 
 @tp.func
@@ -31,6 +23,17 @@ def _centred(words: Any, whole: tp.f32, dtype: tp.DType) -> Any:
     even = tp.bitcast(halves & 0x00FF ^ 0x4B000080, tp.f32) - (whole + (2**23 + 128))
     odd = tp.bitcast(halves & 0xFF00 ^ 0x47008000, tp.f32) - (whole + (2**15 + 128))
     return tp.bitcast(tp.vector(part[n] for n in range(len(halves)) for part in (even, odd)).astype(dtype), tp.u32)
+
+
+@tp.func
+def _recheck(product: Product, total: tp.f32, row: int, col: int) -> Any:
+    """An infinite input times a code that equals the whole part of its zero point gives a NaN that is not due."""
+    if tp.isnan(total):
+        total, k = tp.f32(0), 0
+        while k < product.depth and not tp.isnan(total):
+            total += (product.a.values(row, k, 1, tp.f32) * product.w.values(col, k, 1, tp.f32))[0]
+            k += 1
+    return total
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,10 @@ class Widened:
         wholes = _whole(zeros)
         totals, input_sums = [mma.zeros().values for _ in range(self.rows // STRIP)], mma.zeros().values
         for k in tp.unroll(tp.plane_id * step, product.depth, self.planes * step, by=1):
-            codes = tuple(_runs(w.codes, first, k, self.runs) for first in eights)
-            held = tp.vector(_runs(x, top + first, k, self.runs) for first in range(0, self.tokens, 8))
+            codes = tuple(tp.bitcast(lane_share(w.codes, first, k, step), tp.u32) for first in eights)
+            held = tp.vector(
+                tp.bitcast(lane_share(x, top + first, k, step), tp.u32) for first in range(0, self.tokens, 8)
+            )
             tp.plane.sync()  # Or NVIDIA's assembler moves each load down to its use, and waits for them one by one.
             inputs = mma.b(tp.bitcast(held, x.dtype))
             # Each step starts from zero, because the matrix unit truncates its sums.
@@ -74,7 +79,14 @@ class Widened:
             rests = (wholes - zeros)[2 * strip + tp.arange(len(total)) // 2 % 2]
             corrected = mma.zeros().with_values(tp.fma(rests, finite_sums, total))
             corrected.store(partials[tp.plane_id].T.tile((strip * STRIP, 0), corrected.shape))
-        add_planes(product, partials, top, left)
+        rechecked = Product(
+            product.a,
+            w,
+            product.out,
+            tp.f32,
+            lambda total, row, col: product.finish(_recheck(product, total, row, col), row, col),
+        )
+        add_planes(rechecked, partials, top, left)
 
 
 def widened_for(m: int, n: int, processors: int) -> Widened:

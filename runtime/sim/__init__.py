@@ -9,8 +9,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from triplane.codegen.formulas import Formulas
+from triplane.codegen.interface import written_parameters
 from triplane.codegen.passes.prune import prune
-from triplane.codegen.program import lay_out_shared, written_parameters
+from triplane.codegen.program import lay_out_shared
 from triplane.codegen.targets import NAMED
 from triplane.dsl.builder import Builder
 from triplane.dsl.verify import verify

@@ -81,6 +81,7 @@ class Machine:
             **dict.fromkeys(("deviceSynchronize", "memsetAsync", "eventCreate", "eventRecord", "eventDestroy"), _zero),
         )
         streams = SimpleNamespace(runtime=runtime, get_current_stream=lambda _: SimpleNamespace(ptr=self.stream))
+        streams.driver = SimpleNamespace(launchKernel=self._launch_plainly)
         self.cupy = SimpleNamespace(ndarray=Array, empty=self.empty, cuda=streams)
         self.driver = SimpleNamespace(
             **{name: value for name, value in vars(real_driver).items() if name.startswith(("CU", "cuuint"))},
@@ -107,6 +108,11 @@ class Machine:
     def _replace_address(self, tensor_map, address):
         ctypes.c_uint64.from_address(tensor_map).value = address
         return 0
+
+    def _launch_plainly(self, function, *numbers):
+        *sizes, shared_bytes, stream, pointers, extra = numbers
+        config = cuda._Config(tuple(sizes[:3]), tuple(sizes[3:]), shared_bytes, stream)
+        self._launch(ctypes.addressof(config), function, pointers, extra)
 
     def _launch(self, config, function, pointers, _):
         config, program = cuda._Config.from_address(config), self.programs[function]

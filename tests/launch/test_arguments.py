@@ -156,8 +156,8 @@ def test_torch_tensors_are_read_as_their_own_type(place):
             widen[1, 4](bad, out)
 
 
-def test_a_repeated_torch_launch_notices_every_change_of_layout(machine, monkeypatch):
-    torch = require_module("torch")
+def test_a_repeated_torch_launch_notices_every_change_of_layout(torch, machine, monkeypatch):
+    # `torch` comes first, as the stand-in for CuPy would spoil its import.
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda _: machine.current, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 24, raising=False)
@@ -311,3 +311,12 @@ def test_a_stride_of_two_to_the_31_in_gpu_memory():
     x[1], out = torch.arange(4), torch.zeros(4, dtype=torch.uint8, device="cuda")
     last_row[1, 4](x, out)
     assert out.tolist() == [0, 1, 2, 3]
+
+
+def test_a_grid_that_divides_by_zero_is_refused_by_name():
+    @tp.kernel
+    def parts(x: tp.Tensor[tp.f32], count: tp.index) -> None:
+        tp.dispatch(x.shape[0] // count, 1)
+
+    with tp.device("sim"), pytest.raises(ValueError, match=r"parts: .* divides by 0"):
+        parts(np.zeros(4, np.float32), 0)
