@@ -15,6 +15,7 @@ from triplane.codegen.formulas import Formulas
 from triplane.codegen.interface import Argument
 from triplane.codegen.passes.lower import lower
 from triplane.codegen.passes.masking import is_plane_op, mask_planes
+from triplane.codegen.passes.negations import hide_negations
 from triplane.codegen.passes.prune import prune
 from triplane.codegen.passes.simd import pack_vectors
 from triplane.codegen.printer import Printer
@@ -84,6 +85,8 @@ def compile_program(b: Builder, *, entry: str = "", banner: str = "", line_marke
     b.checked = False  # The author's accesses have their checks by now, and the fallbacks need none.
     with b.active():
         prune(kernel.body)
+        if target.cpu and target.planes:
+            hide_negations(kernel.body)
         if not target.planes:
             lower(kernel.body, dialect, postponed=is_plane_op)
             mask_planes(kernel)

@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from like_python import assert_like_python, source_of
 
 import triplane as tp
@@ -272,3 +273,20 @@ def test_comptime_fields_edges_of_ranges_and_unchosen_overflow(device):
     out = np.zeros((4, 2), np.int32)
     miscellany[1, 1](out, None, 3)
     assert out.tolist() == [[6, 503], [6, 2], [6, 15], [6, 13]]
+
+
+@pytest.mark.parametrize("form", range(4), ids=["-x", "8 - x", "~x + 1", "x * -1"])
+def test_the_low_bits_of_a_negation_survive_the_optimiser(device, form):
+    @tp.func
+    def negated(x):
+        return (-x, 8 - x, ~x + 1, x * -1)[form]
+
+    @tp.kernel
+    def padding(out: tp.Tensor[tp.i32]):
+        t = tp.i32(tp.global_id.x)
+        out[t, 0] = (4 - negated(t) % 4) // 3 + 1
+        out.store(t, 1, value=(negated(t + tp.arange(8).astype(tp.i32)) % 4 < 2).astype(tp.i32) + 1)
+
+    out = np.zeros((64, 9), np.int32)
+    padding[2, 32](out)
+    np.testing.assert_array_equal(out, (-(np.arange(64)[:, None] + [0, *range(8)]) % 4 < 2) + 1)
