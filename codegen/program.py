@@ -101,7 +101,7 @@ def compile_program(b: Builder, *, entry: str = "", banner: str = "", line_marke
     dependent = any(op.kind is ops.AWAIT_PREVIOUS for op in every_op)
 
     printer = Printer(dialect, line_markers=line_markers)
-    entry = printer.scopes.file_level(entry or f"{kernel.name}_kernel")
+    entry = printer.scopes.file_level(entry or kernel.name.removesuffix("_kernel") + "_kernel")
     arguments = interface.arguments(kernel, separate_starts=target.language == "opencl")
     if target.language == "metal" and sum(a.role in ("pointer", "faults") for a in arguments) >= METAL_BUFFERS:
         raise DoesNotFit(f"Metal binds {METAL_BUFFERS} buffers, one of them for scalars", "pass fewer tensors")

@@ -294,12 +294,13 @@ def _repeater(
     pointers: ctypes.Array[ctypes.c_void_p],
 ) -> Callable[[Sequence[Any]], None]:
     """A closure, and a lock without `with`, as each step here is a share of a launch that can be measured."""
-    lock, runtime, pages = threading.Lock(), device.cupy.cuda.runtime, _faults.pages
+    lock, runtime, pages = threading.RLock(), device.cupy.cuda.runtime, _faults.pages
     acquire, release, is_alone = lock.acquire, lock.release, runtime.getDeviceCount() == 1
+    address = ctypes.addressof(pointers)  # `again` also names the array itself, which keeps it alive.
 
     def again(changing: Sequence[Any]) -> None:
-        acquire()
         try:
+            acquire()  # Inside, so that an interrupt cannot leave it held. An RLock is released by its owner alone.
             if changing:
                 pack(*changing)
                 for slot, tensor_map in maps:
@@ -318,5 +319,4 @@ def _repeater(
         finally:
             release()
 
-    address = ctypes.addressof(pointers)
     return again

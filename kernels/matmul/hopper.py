@@ -109,6 +109,7 @@ class Hopper:
         if self.a_rows:
             self._clear_unloaded_rows(a_tiles)
         # A multicast writes to both groups, so a stage is empty only when the planes of both have said so.
+        # Splits need a third kind, for up to four strips. Each call would cost the cluster a barrier.
         arrivals = (1, 4 * consumers * sharers, 1)[: 3 if self.splits > 1 else 2]
         full, empty, *arrived = tp.hopper.barriers(max(self.stages, 4), arrivals)
         output = open_output(product, 4 * consumers, self.cols // self.waves, self.staged, self.splits, *arrived)
@@ -167,12 +168,12 @@ class Hopper:
                     tp.hopper.load(w[d], product.w.codes, (left, k), full, multicast=self.multicast == "w")
                     tp.hopper.load(a[d], product.a.codes, (top, k), full, multicast=self.multicast == "a")
                 ring = ring.next()
-        if self.eager:
+        if self.eager:  # The consumers wait for one stage past the last.
             work.empty[ring.stage].wait(ring.phase ^ 1)
             work.full[ring.stage].arrive()
 
     @tp.func
-    def _start(self, work: Work, stage: int, d: int, wave: int, total: tp.Fragment, add: bool) -> Any:
+    def _start(self, work: Work, stage: int, d: int, wave: int, total: tp.Fragment, add: bool = False) -> Any:
         """Starts one of the stage's products, in the registers of `total`."""
         a = work.a[stage, d].tile((tp.hopper.warpgroup() * PRODUCT_ROWS, 0), (PRODUCT_ROWS, STEP))
         w = work.w[stage, d].tile((wave * total.shape[1], 0), (total.shape[1], STEP))
@@ -192,11 +193,9 @@ class Hopper:
     @tp.func
     def _store(self, work: Work, sums: Any, origin: tuple[int, int], parked: Parked) -> Parked:
         strip, count = self._scales(work, origin), len(sums) // self.waves
-        for first in tp.unroll(0, len(sums), count):
-            parked = work.output.store(
-                sums[first : first + count], strip.tops[0], strip.left + 2 * first, origin[0], parked
-            )
-        if self.depth > 1:
+        for at in tp.unroll(0, len(sums), count):
+            parked = work.output.store(sums[at : at + count], strip.tops[0], strip.left + 2 * at, origin[0], parked)
+        if self.depth > 1:  # Small tiles gain nothing by trickling.
             work.output.flush(parked)
             return Parked()
         return parked
@@ -223,9 +222,7 @@ class Hopper:
                     if not self.eager:
                         work.full[ring.stage].wait(ring.phase)
                     for wave in tp.unroll(self.waves):
-                        started = [
-                            self._start(work, ring.stage, d, wave, partials[d], False) for d in range(self.depth)
-                        ]
+                        started = [self._start(work, ring.stage, d, wave, partials[d]) for d in range(self.depth)]
                         # All that can wait is done in the shadow of the products.
                         if self.unrolled and turn == wave == 0:
                             upcoming = self._scales(work, ahead[0]).fetch(ahead[1])
@@ -254,7 +251,7 @@ class Hopper:
             for _ in work.turns:
                 work.full[ring.stage].wait(ring.phase)
                 for d in tp.unroll(self.depth):
-                    total = self._start(work, ring.stage, d, 0, total, True).wait()
+                    total = self._start(work, ring.stage, d, 0, total, add=True).wait()
                 self._release(work, ring.stage)
                 ring = ring.next()
             work.output.flush(self._store(work, total.values, self._origin(work, tile), Parked()))
