@@ -118,16 +118,19 @@ def _repack_columns(name: str, x: Any, out: Any, slices_deep: bool) -> Any:
     return out
 
 
+@tp.host_function
 def repack_q(q: Any, *, out: Any = None) -> Any:
     """[B, H, N, D] as the image N × B·H × D/4, whose texel (x, y, z) is columns 4z to 4z + 3 of row x of slice y."""
     return _repack_columns("q", q, out, slices_deep=False)
 
 
+@tp.host_function
 def repack_v(v: Any, *, out: Any = None) -> Any:
     """[B, H, N, D] as the image N × D/4 × B·H, whose texel (x, y, z) is columns 4y to 4y + 3 of row x of slice z."""
     return _repack_columns("v", v, out, slices_deep=True)
 
 
+@tp.host_function
 def repack_k(k: Any, *, out: Any = None) -> Any:
     """[B, H, N, D] as the image D × ⌈N/4⌉ × B·H, whose texel (x, y, z) is rows 4y to 4y + 3 of column x of slice z."""
     batch, heads, rows, cols = checks.shape_of("k", k, 4)

@@ -63,6 +63,13 @@ def opencl_device(request):
 
 
 @pytest.fixture
+def as_if_on_device(monkeypatch):
+    """The library then makes the copies of NumPy arrays that it keeps for arrays in a GPU's memory."""
+    layout_of = tp.layout_of
+    monkeypatch.setattr(tp, "layout_of", lambda array: layout_of(array)._replace(on_host=False))
+
+
+@pytest.fixture
 def torch():
     return require_module("torch")
 

@@ -5,6 +5,7 @@ import pytest
 
 import triplane as tp
 from reference import BF16, E4M3
+from support import on_sim
 from triplane import kernels
 from triplane.kernels import dense
 
@@ -32,6 +33,16 @@ def test_host_arrays_are_not_copied_twice():
     x = np.zeros((1024, 1024), BF16).T
     with tp.device("sim"):
         assert dense.untransposed(x) is x
+
+
+@on_sim
+def test_only_a_large_transposed_view_is_copied(device, as_if_on_device):
+    x = np.random.default_rng(0).random((1030, 1024), np.float32)
+    for kept in (x, x[:, ::2], x[:100].T, x.reshape(-1, 8).T):
+        assert dense.untransposed(kept) is kept
+    copy = dense.untransposed(x.T)
+    assert copy.strides[1] == 4
+    np.testing.assert_array_equal(copy, x.T)
 
 
 CALLS = {

@@ -1,17 +1,20 @@
 """The matrix products against f64 on the same quantized operands, by every strategy that each device takes."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import reference
 import triplane as tp
 from reference import BF16, E4M3, E5M2, relative_error
-from triplane.kernels.matmul.choice import Task, choose
+from triplane.kernels.matmul.choice import Task, choose, task_for
 from triplane.kernels.matmul.fp8 import linear, prepare_scaled_mm, scaled_mm, scaled_mm_kernel
 from triplane.kernels.matmul.hopper import Hopper
 from triplane.kernels.matmul.int8 import int8_linear, int8_mm
 from triplane.kernels.matmul.planes import Planes
 from triplane.kernels.matmul.probe import coopmat_probe
+from triplane.kernels.matmul.realign import plan_copies
 
 STRATEGIES = ["hopper", "decode", "native", "carrier", "scalar"]
 
@@ -79,16 +82,21 @@ def test_odd_lengths_and_blocks(device, m, k, blocks):
     assert relative_error(scaled_mm(*arguments), reference.scaled_mm(*arguments)) < 1e-5
 
 
-def test_hopper_takes_copies_of_operands_that_its_engine_cannot_read(device):
-    skip_unless_offered(device, "hopper")
+@pytest.mark.parametrize("has_engine", [True, False], ids=["hopper", "planes"])
+def test_operands_that_cannot_be_loaded_whole_are_copied(device, as_if_on_device, monkeypatch, has_engine):
+    if device.target.ptx < 89 or (has_engine and not device.target.hopper):
+        pytest.skip(f"{device.name} has no such copies")
+    monkeypatch.setattr(device, "target", dataclasses.replace(device.target, hopper=has_engine))
     a, w, *rest = problem(40, 35, 141)
     w = np.asfortranarray(w)
+    assert len(plan_copies(task_for(*map(tp.layout_of, (a, w, a))), "auto", a, w)[3]) == 2
     assert relative_error(scaled_mm(a, w, *rest), reference.scaled_mm(a, w, *rest)) < bound("hopper")
     run = prepare_scaled_mm(a, w, *rest)
     a[:] = a[::-1].copy()
     np.testing.assert_array_equal(run(), scaled_mm(a, w, *rest))
     left, right = a.view(np.int8), w.view(np.int8)
-    np.testing.assert_array_equal(int8_mm(left, right, 1.0, 3, -2), (left - 3.0) @ (right + 2.0).T)
+    for a_zero in (0, 3):
+        np.testing.assert_array_equal(int8_mm(left, right, 1.0, a_zero, -2), (left - float(a_zero)) @ (right + 2.0).T)
 
 
 @pytest.mark.parametrize(("n", "k"), [(2112, 7168), (14336, 4096)])

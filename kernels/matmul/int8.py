@@ -93,7 +93,8 @@ def int8_mm(
         )
     checks.one_of("dtype", dtype, checks.WIDE_FLOATS)
     out = checks.result(out, (left.shape[0], right.shape[0]), dtype, a)
-    task, a, w = realigned(task_for(left, right, tp.layout_of(out)), strategy, a, w)
+    # With two zero points, a pair of zero codes would count.
+    task, a, w = realigned(task_for(left, right, tp.layout_of(out)), strategy, a, w, may_pad=not (a_zero and w_zero))
     schedule = choose(task, strategy)
     a_sums, w_sums = _row_sums(a) if w_zero else None, _row_sums(w) if a_zero else None
     int8_mm_kernel(a, w, a_sums, w_sums, out, scale, a_zero, w_zero, task.processors, schedule)
