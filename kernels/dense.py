@@ -52,13 +52,20 @@ def plan_dense_copy(x: Any) -> tuple[Any, tuple[Any, ...]]:
     return padded[(*[slice(None)] * len(leading), slice(length))], (x, padded, _dense_axis(layout))
 
 
+def _repays_a_copy(x: Any) -> bool:
+    try:
+        layout = tp.layout_of(x)
+    except (TypeError, ValueError):
+        return False  # The kernel will refuse it, by its name.
+    shape, axis = layout.shape, _dense_axis(layout)
+    is_broadcast = any(extent > 1 and not stride for extent, stride in zip(shape, layout.strides, strict=True))
+    is_transposed = axis != len(shape) - 1 and min(shape[-1], shape[axis]) >= ROW_BYTES and not is_broadcast
+    return is_transposed and not layout.on_host and not layout.device.target.cpu and layout.dtype.kind != "bool"
+
+
 def untransposed(x: Any) -> Any:
     """`x`, or a dense copy of it if it is a large transposed view in a GPU's memory."""
-    if prod(x.shape) < LEAST_ELEMENTS:
-        return x
-    layout = tp.layout_of(x)
-    is_thin = min(layout.shape[-1], layout.shape[axis := _dense_axis(layout)]) < ROW_BYTES
-    if layout.on_host or layout.device.target.cpu or axis == len(layout.shape) - 1 or is_thin:
+    if prod(x.shape) < LEAST_ELEMENTS or not _repays_a_copy(x):
         return x
     copy, arguments = plan_dense_copy(x)
     dense_copy_kernel(*arguments)

@@ -88,21 +88,19 @@ class Kernel(_Shaped):
         self.binder(DECLARED, self._served_last, *args, **keywords)
 
     def __getitem__(self, shape: tuple[Any, Any]) -> Launcher:
+        is_plain = False  # Unless all are plain integers they are parsed first, since as a key 2.0 would pass for 2.
         try:
             groups, threads = shape
-            # Unless all are plain integers they are parsed first, since as a key 2.0 would pass for 2.
             total = sum(groups) if type(groups) is tuple else groups
-            if type(total + (sum(threads) if type(threads) is tuple else threads)) is int:
+            if is_plain := type(total + (sum(threads) if type(threads) is tuple else threads)) is int:
                 return self._launchers[shape]  # type: ignore[no-any-return]
         except (TypeError, ValueError, KeyError):
             pass
         parsed = launch_shape(shape)
-        if (launcher := self._launchers.get(parsed)) is None:
+        if (launcher := self._launchers.get(key := shape if is_plain else parsed)) is None:
             launcher = Launcher(self.binder, parsed, {})
             launcher._kernel, launcher._shape = self, parsed
-            self._launchers.keep(parsed, launcher)
-        if all(type(part) in (int, tuple) for part in shape):
-            self._launchers.keep(shape, launcher)
+            self._launchers.keep(key, launcher)
         return launcher
 
     @functools.cached_property

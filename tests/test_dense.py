@@ -38,8 +38,10 @@ def test_host_arrays_are_not_copied_twice():
 @on_sim
 def test_only_a_large_transposed_view_is_copied(device, as_if_on_device):
     x = np.random.default_rng(0).random((1030, 1024), np.float32)
-    for kept in (x, x[:, ::2], x[:100].T, x.reshape(-1, 8).T):
+    for kept in (x, x[:, ::2], x[:100].T, x.reshape(-1, 8).T, np.broadcast_to(x.T, (2, 1024, 1030)), (x > 0).T):
         assert dense.untransposed(kept) is kept
+    with pytest.raises(TypeError, match="'mask'"):
+        kernels.repack_mask(x.astype(np.complex64).T)
     copy = dense.untransposed(x.T)
     assert copy.strides[1] == 4
     np.testing.assert_array_equal(copy, x.T)

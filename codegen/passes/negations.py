@@ -1,6 +1,6 @@
 """For Intel's CPU runtime, which takes the sign of `-(x << n)` as if that could not overflow.
 
-Its optimiser makes that form from plain code such as `(-x % 4 < 2) + 1`. So it must not see that a value is negated.
+Its optimiser makes that form from plain code such as `(4 - -x % 4) // 3 + 1`. So it must not see a negation.
 """
 
 from __future__ import annotations
@@ -12,9 +12,12 @@ _ZERO = "({T})get_global_offset(0)"  # No launch has an offset, which the compil
 
 
 def _negates(op: ir.Op) -> bool:
-    if op.kind is ops.MUL:
-        return any(isinstance(factor, Const) and factor.value + 1 in (0, 1 << factor.dtype.bits) for factor in op.args)
-    return op.kind in (ops.NEG, ops.NOT) or (op.kind is ops.SUB and isinstance(op.args[0], Const))
+    """Even `4 * n - x` does, once only its low bits are used."""
+    if op.kind in (ops.MUL, ops.XOR, ops.FLOORDIV, ops.QUOT):
+        return any(
+            isinstance(arg, Const) and (arg.value < 0 or arg.value + 1 == 1 << arg.dtype.bits) for arg in op.args
+        )
+    return op.kind in (ops.NEG, ops.NOT) or (op.kind is ops.SUB and not isinstance(op.args[1], Const))
 
 
 def hide_negations(body: Block) -> None:

@@ -275,11 +275,12 @@ def test_comptime_fields_edges_of_ranges_and_unchosen_overflow(device):
     assert out.tolist() == [[6, 503], [6, 2], [6, 15], [6, 13]]
 
 
-@pytest.mark.parametrize("form", range(4), ids=["-x", "8 - x", "~x + 1", "x * -1"])
+@pytest.mark.parametrize("form", range(8))
 def test_the_low_bits_of_a_negation_survive_the_optimiser(device, form):
     @tp.func
     def negated(x):
-        return (-x, 8 - x, ~x + 1, x * -1)[form]
+        z = tp.i32(tp.group_count.x)
+        return (-x, 8 - x, ~x + 1, x * -1, 4 * z - x, x // -1, (x ^ -1) + 1, x - 2 * x)[form]
 
     @tp.kernel
     def padding(out: tp.Tensor[tp.i32]):

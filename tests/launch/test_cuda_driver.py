@@ -38,6 +38,23 @@ def test_the_arrays_choose_the_gpu(machine):
         scale[1, 32](x, machine.empty(32), 1.0)
 
 
+def test_a_thread_without_a_context_is_given_one(machine):
+    runtime, driver, contexts = machine.cupy.cuda.runtime, machine.cupy.cuda.driver, []
+    runtime.getDeviceCount, runtime.setDevice, launch = lambda: 1, contexts.append, driver.launchKernel
+
+    def needs_a_context(*arguments):
+        if not contexts:
+            raise RuntimeError("CUDA_ERROR_INVALID_CONTEXT")
+        launch(*arguments)
+
+    driver.launchKernel = needs_a_context
+    prepared = poke[(np.array(1), 1), 1].prepare(machine.empty(4), 0)
+    contexts.clear()
+    prepared()
+    prepared()
+    assert len(machine.launches) == 2 and len(contexts) == 2  # The device was set once, and set back.
+
+
 def test_a_fault_stops_the_next_launch_only(machine):
     launch = poke[1, 1].prepare(machine.empty(4), 4)
     launch()
