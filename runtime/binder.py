@@ -149,16 +149,8 @@ def keep_repeat(repeats: Kept, key: Hashable, call: Call, launch: Repeatable) ->
     tensors, deciding = call.arguments.tensors, call.executable.formulas.scalars
     runtime = [parameter.name for parameter in call.definition.parameters if parameter.role != "comptime"]
     places = {name: position for position, name in enumerate(runtime) if name in call.arguments.values}
-    roles = tuple(
-        "absent"
-        if name not in places
-        else "tensor"
-        if name in tensors
-        else "deciding"
-        if name in deciding
-        else "scalar"
-        for name in runtime
-    )
+    present = dict.fromkeys(places, "scalar") | dict.fromkeys(tensors, "tensor") | dict.fromkeys(deciding, "deciding")
+    roles = tuple(present.get(name, "absent") for name in runtime)
     # The grid and the requirements were evaluated for these scalars' values alone.
     decided = tuple(call.given[name] for name in runtime if name in deciding)
     parts = list(hazards(call, places)), call.watch.changed, launch.again
