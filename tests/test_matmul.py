@@ -8,6 +8,7 @@ import pytest
 import reference
 import triplane as tp
 from reference import BF16, E4M3, E5M2, relative_error
+from support import on_sim
 from triplane.kernels.matmul.choice import Task, choose, task_for
 from triplane.kernels.matmul.fp8 import linear, prepare_scaled_mm, scaled_mm, scaled_mm_kernel
 from triplane.kernels.matmul.hopper import Hopper
@@ -169,6 +170,13 @@ def test_linear(device, shape):
     result = linear(x, w, scales, bias=bias, dtype=tp.f32)
     assert result.shape == (*shape[:-1], 200)
     assert relative_error(result, reference.linear(x, w, scales, bias=bias)) < (1e-5 if x.ndim == 1 else 3e-4)
+
+
+@on_sim
+def test_decode_with_planes_that_do_not_divide_k(device):
+    arguments = problem(3, 80, 1700)
+    assert choose(task_for(*map(tp.layout_of, (*arguments[:2], arguments[0])), 128, 128)).planes == 6
+    assert relative_error(scaled_mm(*arguments), reference.scaled_mm(*arguments)) < bound("decode")
 
 
 @pytest.mark.parametrize("rows", [4, 40])

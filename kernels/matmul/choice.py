@@ -16,6 +16,7 @@ from triplane.kernels.matmul.scalar import Scalar
 from triplane.kernels.matmul.scales import TURNS, fetched_blocks
 
 DECODE_ROWS = 16
+PLANES_THAT_FIT = {1: 16, 2: 8, 3: 6, 4: 4}  # In a decode group, by how many groups share a processor's registers.
 EARLY_BYTES = 3_000_000
 EAGER_ROWS = 1024  # With fewer, loads are often late, and a stage that is freed later delays them more.
 
@@ -114,12 +115,10 @@ def has_matrix_decode(task: Task) -> bool:
 
 def _decode(task: Task) -> Decode | Dots:
     if has_matrix_decode(task):
-        rows = 32 if 4 * tp.cdiv(task.n, 32) >= 3 * task.processors else 16
-        # More planes keep more loads in flight, but each should still take two steps.
-        planes = 16 if tp.cdiv(task.n, rows) <= task.processors else 8
-        while planes > 4 and 2 * planes * STEP > task.k:
-            planes //= 2
-        return Decode(8 if task.m <= 8 else 16, rows, planes)
+        rows = 16 if tp.cdiv(task.n, 16) <= task.processors else 32
+        # More planes keep more loads in flight, but all groups should run at once, and each plane take two steps.
+        planes = PLANES_THAT_FIT.get(tp.cdiv(tp.cdiv(task.n, rows), task.processors), 8)
+        return Decode(8 if task.m <= 8 else 16, rows, min(planes, max(task.k // (2 * STEP), 4)))
     return dots_for(task.target, task.m)
 
 
