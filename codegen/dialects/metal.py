@@ -65,7 +65,8 @@ _SPELLINGS: dict[str, Spelling] = {
     "shuffle": "simd_shuffle({0}, (ushort){1})",
     "shuffle_xor": _shuffle_xor,
     "ballot": "(uint)(simd_vote::vote_t)simd_ballot({0})",
-    **for_types("plane_sum", "i32 u32 f32", "simd_sum({0})"),
+    **for_types("plane_sum", "u32 f32", "simd_sum({0})"),
+    "plane_sum.i32": "(int)simd_sum((uint){0})",  # Only an unsigned sum is sure to wrap.
     **for_types("plane_min", "i32 u32", "simd_min({0})"),
     **for_types("plane_max", "i32 u32", "simd_max({0})"),
 }

@@ -72,6 +72,8 @@ _SUB_GROUPS: dict[str, Spelling] = {
     "shuffle": "intel_sub_group_shuffle({0}, (uint){1})",
     "shuffle_xor": "intel_sub_group_shuffle_xor({0}, (uint){1})",
     "plane_sum": "sub_group_reduce_add({0})",
+    "plane_sum.i32": "(int)sub_group_reduce_add((uint){0})",  # Only an unsigned sum is sure to wrap.
+    "plane_sum.i64": "(long)sub_group_reduce_add((ulong){0})",
     **for_types("plane_min", "i32 u32 i64 u64", "sub_group_reduce_min({0})"),
     **for_types("plane_max", "i32 u32 i64 u64", "sub_group_reduce_max({0})"),
     "plane_sync": f"sub_group_barrier({_FENCES})",

@@ -36,7 +36,7 @@ kernel void row_sums(
     UNROLL for (int i = 0; i < 16; i++) {
         sum = (int)((uint)sum + totals[i]);
     }
-    const int total = simd_sum(sum);
+    const int total = (int)simd_sum((uint)sum);
     if ((thread_id & 31) == 0) {
         if (row < args.codes_shape0) sums[row] = total;
     }

@@ -98,3 +98,15 @@ def test_vectors_indices_and_sync(device):
     np.testing.assert_array_equal(out[0], x.reshape(8, 4, 4).sum(1).repeat(4, 0))
     np.testing.assert_array_equal(out[1], x[lane ^ 1])
     np.testing.assert_array_equal(out[2].T, [x[::-1, 0], [-9] * 32, [496] * 32, -np.minimum(lane + 1, 31)])
+
+
+@tp.kernel
+def widened_sum(x: tp.Tensor[tp.i32], out: tp.Tensor[tp.u64]):
+    out[tp.lane] = tp.u64(tp.plane.sum(x[tp.lane]))
+
+
+def test_a_signed_sum_wraps_before_it_is_widened(device):
+    out = np.zeros(32, np.uint64)
+    widened_sum[1, 32](np.full(32, 2**26 + 1, np.int32), out)
+    assert (out.view(np.int64) == 32 - 2**31).all()
+    assert "simd_sum((uint)" in widened_sum[1, 32].source("metal", np.zeros(32, np.int32), out)
