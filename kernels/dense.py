@@ -9,6 +9,7 @@ from triplane.kernels.chunks import STREAM_THREADS, elementwise_chunks
 
 ROW_BYTES = 16  # On which each row of a copy starts.
 LEAST_ELEMENTS = 1 << 20  # With fewer, another launch costs more than scattered loads.
+LEAST_SIDE = 16  # A thinner matrix would leave much of each patch empty.
 LANES_DOWN = 4
 
 Element = tp.Float | tp.Int
@@ -59,7 +60,7 @@ def _repays_a_copy(x: Any) -> bool:
         return False  # The kernel will refuse it, by its name.
     shape, axis = layout.shape, _dense_axis(layout)
     is_broadcast = any(extent > 1 and not stride for extent, stride in zip(shape, layout.strides, strict=True))
-    is_transposed = axis != len(shape) - 1 and min(shape[-1], shape[axis]) >= ROW_BYTES and not is_broadcast
+    is_transposed = axis != len(shape) - 1 and min(shape[-1], shape[axis]) >= LEAST_SIDE and not is_broadcast
     return is_transposed and not layout.on_host and not layout.device.target.cpu and layout.dtype.kind != "bool"
 
 

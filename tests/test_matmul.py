@@ -65,7 +65,7 @@ def test_mixed_formats_other_blocks_and_a_bias(device, strategy):
     assert relative_error(result, reference.scaled_mm(a, w, a_scales, *rest, bias)) < bound(strategy)
 
 
-@pytest.mark.parametrize("device", ["sim"], indirect=True)
+@on_sim
 def test_a_carrier_tile_with_fewer_chunks_than_threads(device):
     a, w, a_scales, w_scales, *_ = arguments = problem(130, 70, 160)
     out = np.empty((130, 70), np.float32)

@@ -128,9 +128,9 @@ def _planes(task: Task, *, carrier: bool) -> Planes:
     _require(task.w_dtype.is_float or not carrier, "integer sums are not exact in f16 matrices")
     if not carrier:
         _require(target.matrix_shapes(task.a_dtype, task.w_dtype), f"the device has no matrix unit for {task.w_dtype}")
-    if not target.ptx:
-        return Planes(64, 64, 32, 32, 32, 2, gcd(task.scale_step, 128) // 32, carrier)
     shared_k, is_large = gcd(task.scale_step, 128), _is_large(task)
+    if not target.ptx:
+        return Planes(64, 64, 32, 32, 32, 2, shared_k // 32, carrier)
     if is_large and not carrier:
         # Small stages leave room for a second group on the processor, even in OpenCL's 48 KiB.
         return Planes(128, 64, 32, 64, step := min(shared_k, 64), 3, shared_k // step)

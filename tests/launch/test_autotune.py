@@ -7,6 +7,7 @@ import pytest
 from small_kernels import ramp, zeros
 
 import triplane as tp
+from support import on_sim
 from triplane.runtime import cache
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -76,7 +77,7 @@ def staged(out: tp.Tensor[tp.i32], count: tp.index, words: tp.Comptime[int], ste
     out[0] = held[count]
 
 
-@pytest.mark.parametrize("device", ["sim"], indirect=True)
+@on_sim
 def test_what_does_not_fit_is_skipped(device):
     tuned, out = tp.autotune({"words": 1 << 20}, {"words": 64}, step=[2, 3])(staged), np.zeros(1, np.int32)
     for count, step in ((14, 2), (15, 3), (14, 2)):
